@@ -1,0 +1,3 @@
+//! A durable message broker.
+
+pub mod proto;
