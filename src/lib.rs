@@ -1,3 +1,4 @@
 //! A durable message broker.
 
+pub mod cli;
 pub mod proto;

@@ -1,0 +1,224 @@
+//! `stowq work`.
+
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    io::{self, ErrorKind},
+    process::Stdio,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    process::{Child, ChildStderr, Command},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::{
+    args::Receiver,
+    client::{Client, MAX_BATCH},
+    feed::{Feed, Stop, persist},
+    output::{self, note},
+};
+use crate::proto::{AckRequest, Delivery, ExtendRequest, NackRequest, Source};
+
+/// The most of a reason that the broker keeps.
+const REASON_BYTES: usize = 1024;
+/// What a draining worker extends its leases to, again and again.
+const DRAIN_LEASE: Duration = Duration::from_secs(30);
+/// How long to read on after the command has exited, in case something it started holds stderr.
+const STDERR_GRACE: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+The command gets the body on stdin, and STOWQ_ID, STOWQ_ATTEMPT, STOWQ_KEY and STOWQ_GROUP in its \
+environment. The end of its stderr is the reason for a nack. The first Ctrl-C lets running \
+commands finish, and the second kills them.")]
+pub struct Args {
+    #[command(flatten)]
+    receiver: Receiver,
+    /// How many commands may run at once
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_BATCH)))]
+    concurrency: u32,
+    /// A program and its arguments, run without a shell
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+struct Worker {
+    client: Client,
+    command: Vec<OsString>,
+    /// The source and id of each delivery that is not yet acked or nacked, by receipt.
+    held: Mutex<HashMap<String, (Source, String)>>,
+}
+
+type Jobs = JoinSet<Result<()>>;
+
+impl Args {
+    pub async fn run(self, client: &Client) -> Result<()> {
+        let stop = Stop::on_signals()?;
+        let mut feed = Feed::open(client, &self.receiver, self.concurrency, false).await?;
+        let worker =
+            Worker { client: client.clone(), command: self.command, held: Mutex::default() };
+        let (worker, mut jobs) = (Arc::new(worker), Jobs::new());
+
+        let taking = worker.take(&mut feed, &mut jobs, self.concurrency as usize);
+        let taken = stop.drain.run_until_cancelled(taking).await.unwrap_or(Ok(()));
+        feed.pause();
+        let drained = stop.quit.run_until_cancelled(worker.drain(&mut jobs)).await;
+        jobs.shutdown().await;
+        feed.close().await;
+        taken.and(drained.context("quit, and killed the running commands")?)
+    }
+}
+
+impl Worker {
+    /// Starts a job for each delivery. Returns only with a failure.
+    async fn take(self: &Arc<Self>, feed: &mut Feed, jobs: &mut Jobs, limit: usize) -> Result<()> {
+        let holds = |source: &Source, id: &str| {
+            self.held.lock().values().any(|held| held.0 == *source && held.1 == id)
+        };
+        loop {
+            let mut next = std::pin::pin!(feed.next(holds));
+            let reply = loop {
+                tokio::select! {
+                    reply = &mut next => break reply?,
+                    Some(job) = jobs.join_next() => job??,
+                }
+            };
+            let source = reply.source.unwrap_or_default();
+            for delivery in reply.deliveries {
+                // The window alone is no limit: it frees the place of a lease that ran out.
+                if jobs.len() >= limit {
+                    jobs.join_next().await.transpose()?.transpose()?;
+                }
+                let held = (source.clone(), delivery.id.clone());
+                self.held.lock().insert(delivery.receipt.clone(), held);
+                jobs.spawn(self.clone().job(source.clone(), delivery));
+            }
+        }
+    }
+
+    /// Waits for the running jobs, and keeps their leases alive in place of the closed stream.
+    async fn drain(&self, jobs: &mut Jobs) -> Result<()> {
+        let running = self.held.lock().len();
+        if running > 0 {
+            note(format_args!("waiting for {running} running; Ctrl-C again kills them"));
+        }
+        let extend = async {
+            loop {
+                let receipts = self.held.lock().keys().cloned().collect();
+                let request = &ExtendRequest { receipts, lease: DRAIN_LEASE.try_into().ok() };
+                // A lease that cannot be kept shows when its job's ack is stale.
+                let _ = persist(|| async { self.client.delivery().extend(request.clone()).await })
+                    .await;
+                sleep(DRAIN_LEASE / 3).await;
+            }
+        };
+        let finish = async {
+            let mut outcome = Ok(());
+            while let Some(job) = jobs.join_next().await {
+                outcome = outcome.and(job?);
+            }
+            outcome
+        };
+        tokio::select! {
+            outcome = finish => outcome,
+            never = extend => never,
+        }
+    }
+
+    async fn job(self: Arc<Self>, source: Source, delivery: Delivery) -> Result<()> {
+        let failure = match self.execute(&source, &delivery).await {
+            Ok(failure) => failure,
+            // No message is to blame, so none is charged an attempt.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) =>
+            {
+                self.held.lock().remove(&delivery.receipt);
+                return Err(error).with_context(|| format!("cannot run {:?}", self.command[0]));
+            }
+            Err(error) => Some(format!("cannot run the command: {error}")),
+        };
+        let Delivery { receipt, id, attempt, .. } = delivery;
+        let (client, receipts) = (&self.client, vec![receipt.clone()]);
+        let stale = if let Some(reason) = failure {
+            note(format_args!("attempt {attempt} at {id} failed"));
+            let nack = &NackRequest { receipts, reason, action: None };
+            persist(|| async { client.delivery().nack(nack.clone()).await }).await?.stale
+        } else {
+            let ack = &AckRequest { receipts };
+            persist(|| async { client.delivery().ack(ack.clone()).await }).await?.stale
+        };
+        if !stale.is_empty() {
+            note(format_args!("the receipt for {id} was stale; it may come again"));
+        }
+        self.held.lock().remove(&receipt);
+        Ok(())
+    }
+
+    /// Runs the command, and returns the reason if it failed.
+    async fn execute(&self, source: &Source, delivery: &Delivery) -> io::Result<Option<String>> {
+        let child = Command::new(&self.command[0])
+            .args(&self.command[1..])
+            .env("STOWQ_ID", &delivery.id)
+            .env("STOWQ_ATTEMPT", delivery.attempt.to_string())
+            .env("STOWQ_KEY", &source.key)
+            .env("STOWQ_GROUP", &source.group)
+            .stdin(Stdio::piped())
+            .stderr(Stdio::piped())
+            .process_group(0)
+            .spawn()?;
+        let ProcessGroup(child) = &mut ProcessGroup(child);
+        let mut stdin = child.stdin.take().expect("piped");
+        let stderr = child.stderr.take().expect("piped");
+        let write = async move {
+            // A command need not read its input.
+            let _ = stdin.write_all(delivery.message.as_ref().map_or(&[], output::body)).await;
+        };
+        let mut tail = Vec::new();
+        let status = {
+            let mut pipes = std::pin::pin!(async { tokio::join!(write, relay(stderr, &mut tail)) });
+            tokio::select! {
+                _ = &mut pipes => child.wait().await?,
+                status = child.wait() => {
+                    let _ = timeout(STDERR_GRACE, pipes).await;
+                    status?
+                }
+            }
+        };
+        let tail = String::from_utf8_lossy(tail.trim_ascii());
+        let tail = &tail[tail.ceil_char_boundary(tail.len().saturating_sub(REASON_BYTES))..];
+        let reason = if tail.is_empty() { status.to_string() } else { tail.to_owned() };
+        Ok((!status.success()).then_some(reason))
+    }
+}
+
+/// Passes a command's stderr on to ours, and keeps its end in `tail`.
+async fn relay(mut stderr: ChildStderr, tail: &mut Vec<u8>) {
+    let (mut ours, mut buffer) = (tokio::io::stderr(), vec![0; 64 << 10]);
+    while let Ok(read @ 1..) = stderr.read(&mut buffer).await {
+        tail.extend_from_slice(&buffer[..read]);
+        tail.drain(..tail.len().saturating_sub(2 * REASON_BYTES));
+        let _ = ours.write_all(&buffer[..read]).await;
+        let _ = ours.flush().await;
+    }
+}
+
+/// A command in a process group of its own, out of reach of the terminal's Ctrl-C. If it is still
+/// running when this is dropped, it is killed with all that it started.
+struct ProcessGroup(Child);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
+}
