@@ -28,6 +28,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// The defaults, for the broker at `server`.
+    pub fn new(server: String) -> Self {
+        Self { server }
+    }
+
     /// Opens a connection. Should it break, the next call opens another.
     pub async fn connect(&self) -> Result<Client> {
         let server = &self.server;

@@ -1,6 +1,8 @@
 //! The `stowq` command. Each file is one family of commands.
 
 mod args;
+#[doc(hidden)]
+pub mod bench;
 mod client;
 mod consume;
 mod dead;
@@ -42,6 +44,8 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Remote(Box<Remote>),
+    /// Measure a broker under load
+    Bench(bench::Args),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -106,6 +110,7 @@ impl Cli {
                 let runtime = runtime.worker_threads(1).enable_all().build()?;
                 runtime.block_on(async { command.run(&self.client.connect().await?, out).await })
             }
+            Command::Bench(args) => args.run(self.client, out),
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "stowq", &mut script);

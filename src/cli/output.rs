@@ -117,6 +117,12 @@ impl Output {
         self.flush()
     }
 
+    /// Prints a line of the program's own text.
+    pub fn line(&mut self, text: impl Display) -> Result<()> {
+        writeln!(self.buffer, "{text}")?;
+        self.flush()
+    }
+
     /// Prints messages. A pipe gets the bodies alone.
     pub fn messages(&mut self, records: &[impl Carrier]) -> Result<()> {
         records.iter().try_for_each(|record| self.message(record))?;
