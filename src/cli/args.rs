@@ -68,7 +68,7 @@ pub struct Receiver {
     /// A key to take from while those before it have nothing, with the same --group
     #[arg(long, value_name = "KEY")]
     fallback: Vec<String>,
-    /// The consumer's name [default: a unique one]
+    /// A name that no other consumer has [default: a unique one]
     #[arg(long, value_name = "NAME")]
     pub consumer: Option<String>,
     /// How long a lease lasts [default: the policy's]

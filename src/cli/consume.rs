@@ -48,7 +48,7 @@ impl Args {
     ) -> Result<()> {
         let mut left = self.max.unwrap_or(u64::MAX);
         while left > 0 {
-            let next = timeout(self.idle.unwrap_or(Duration::MAX), feed.next(|_, _| false));
+            let next = timeout(self.idle.unwrap_or(Duration::MAX), feed.next(|| true));
             let mut deliveries = match stop.drain.run_until_cancelled(next).await {
                 Some(Ok(reply)) => reply?.deliveries,
                 Some(Err(_)) => return feed.ensure_connected(),

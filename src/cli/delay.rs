@@ -23,7 +23,7 @@ pub enum Command {
         input: Input,
         #[command(flatten)]
         due: Due,
-        /// The message's id. One that is still undelivered is replaced [default: a new id]
+        /// The message's id. One that is still undelivered is rescheduled, with this body [default: a new id]
         #[arg(long, conflicts_with = "lines")]
         id: Option<String>,
         /// Leave an id that is already scheduled as it is
@@ -31,13 +31,6 @@ pub enum Command {
         keep_existing: bool,
         #[command(flatten)]
         idempotency: Idempotency,
-    },
-    /// Change when a message is due, and keep its body
-    Reschedule {
-        key: String,
-        id: String,
-        #[command(flatten)]
-        due: Due,
     },
     /// Remove messages by id, and print the state that each was in
     Cancel {
@@ -103,11 +96,6 @@ impl Command {
                         .await
                 };
                 input.send(out, schedule, |reply| reply.ids.join("\n")).await
-            }
-            Self::Reschedule { key, id, due } => {
-                let items = vec![ScheduleItem { id, due: due.field(), message: None }];
-                let request = ScheduleRequest { key, items, ..Default::default() };
-                out.result(delays.schedule(request).await?.get_ref(), "")
             }
             Self::Cancel { key, ids } => {
                 out.table(&delays.cancel(CancelRequest { key, ids }).await?.get_ref().cancelled)

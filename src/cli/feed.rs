@@ -1,9 +1,9 @@
 //! What `consume` and `work` share: a `Consume` stream that outlasts broker restarts, and
 //! stopping in two steps.
 
-use std::{collections::VecDeque, process, time::Duration};
+use std::{process, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -13,12 +13,10 @@ use tonic::{Response, Status, Streaming};
 
 use super::{
     args::Receiver,
-    client::{Client, MAX_BATCH, is_outage, next_page, pages},
+    client::{Client, is_outage},
     output::note,
 };
-use crate::proto::{
-    ClaimRequest, ConsumeRequest, ConsumeResponse, DeleteConsumerRequest, PendingRequest, Source,
-};
+use crate::proto::{ConsumeRequest, ConsumeResponse, DeleteConsumerRequest};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
@@ -43,7 +41,8 @@ pub struct Feed {
     client: Client,
     request: ConsumeRequest,
     stream: Option<Streaming<ConsumeResponse>>,
-    recovered: VecDeque<ConsumeResponse>,
+    /// Cancelled when the present stream ends, and so no longer keeps its leases alive.
+    pub ended: CancellationToken,
 }
 
 impl Feed {
@@ -64,80 +63,35 @@ impl Feed {
             as_text,
         };
         let mut stream = client.delivery().consume(request.clone()).await?.into_inner();
-        let confirmation = stream.message().await?.context("the broker ended the stream")?;
-        request.consumer.clone_from(&confirmation.consumer);
-        let recovered = [confirmation].into();
-        Ok(Self { client: client.clone(), request, stream: Some(stream), recovered })
+        request.consumer = stream.message().await?.context("the broker ended the stream")?.consumer;
+        let ended = CancellationToken::new();
+        Ok(Self { client: client.clone(), request, stream: Some(stream), ended })
     }
 
-    /// Waits for deliveries, through any outage. `holds` says whether the caller is still at work
-    /// on an id.
-    pub async fn next(&mut self, holds: impl Fn(&Source, &str) -> bool) -> Result<ConsumeResponse> {
+    /// Waits for deliveries, through any outage. `is_idle` says whether the caller has answered
+    /// for all that it was given.
+    pub async fn next(&mut self, is_idle: impl Fn() -> bool) -> Result<ConsumeResponse> {
         loop {
-            let reply = match (self.recovered.pop_front(), &mut self.stream) {
-                (Some(reply), _) => Ok(Some(reply)),
-                (None, Some(stream)) => stream.message().await,
-                (None, None) => {
-                    self.reopen(&holds).await?;
-                    note("the broker is back");
-                    continue;
+            let Some(stream) = &mut self.stream else {
+                // A reply that was lost with the connection left its messages leased. They can
+                // be told from the rest only when there is no rest; otherwise they run out.
+                if is_idle() {
+                    self.release().await?;
                 }
+                let (client, request) = (&self.client, &self.request);
+                let stream = persist(|| async { client.delivery().consume(request.clone()).await });
+                (self.stream, self.ended) = (Some(stream.await?), CancellationToken::new());
+                note("the broker is back");
+                continue;
             };
-            match reply {
-                Ok(Some(reply)) if reply.deliveries.is_empty() => {}
+            match stream.message().await {
+                Ok(Some(reply)) if reply.deliveries.is_empty() => continue,
                 Ok(Some(reply)) => return Ok(reply),
-                Ok(None) => bail!("the consumer {:?} was deleted", self.request.consumer),
-                Err(status) if is_outage(&status) => {
-                    note("the broker is away; waiting for it");
-                    self.stream = None;
-                }
-                Err(status) => return Err(status.into()),
+                Err(status) if !is_outage(&status) => return Err(status.into()),
+                Ok(None) | Err(_) => note("the broker is away; waiting for it"),
             }
+            self.pause();
         }
-    }
-
-    /// A reply that was lost with the connection left its messages leased to this consumer, where
-    /// they would fill its window. They are claimed again before the stream reopens.
-    async fn reopen(&mut self, holds: impl Fn(&Source, &str) -> bool) -> Result<()> {
-        let ConsumeRequest { consumer, lease, as_text, .. } = self.request.clone();
-        let client = &self.client.clone();
-        for source in self.sources() {
-            let mut lost = Vec::new();
-            pages(None, async |max, page_token| {
-                let (consumer, source) = (consumer.clone(), source.clone());
-                let request =
-                    &PendingRequest { source: Some(source.clone()), consumer, max, page_token };
-                let page = persist(|| async { client.delivery().pending(request.clone()).await });
-                let page = page.await?;
-                let ids = page.messages.into_iter().map(|message| message.id);
-                lost.extend(ids.filter(|id| !holds(&source, id)));
-                Ok((0, next_page(page.next_page_token)))
-            })
-            .await?;
-            while !lost.is_empty() {
-                let request = &ClaimRequest {
-                    source: Some(source.clone()),
-                    consumer: consumer.clone(),
-                    ids: lost.iter().take(MAX_BATCH as usize).cloned().collect(),
-                    lease,
-                    as_text,
-                    ..Default::default()
-                };
-                let claim = persist(|| async { client.delivery().claim(request.clone()).await });
-                let deliveries = claim.await?.deliveries;
-                // A reply may be cut short by its size, so go on after the last id in it.
-                let last = deliveries.last();
-                let reached =
-                    last.and_then(|last| request.ids.iter().position(|id| *id == last.id));
-                lost.drain(..reached.map_or(request.ids.len(), |index| index + 1));
-                let (source, consumer) = (request.source.clone(), consumer.clone());
-                self.recovered.push_back(ConsumeResponse { deliveries, source, consumer });
-            }
-        }
-        let request = &self.request;
-        let stream = persist(|| async { client.delivery().consume(request.clone()).await }).await?;
-        self.stream = Some(stream);
-        Ok(())
     }
 
     /// Fails during an outage, when silence does not mean that the source is empty.
@@ -145,26 +99,28 @@ impl Feed {
         self.stream.as_ref().map(drop).context("the broker did not come back")
     }
 
-    /// Takes no more messages. From here on, leases are no longer kept alive.
+    /// Ends the stream.
     pub fn pause(&mut self) {
         self.stream = None;
+        self.ended.cancel();
     }
 
     /// Gives back whatever is still leased, with no attempt charged.
     pub async fn close(mut self) {
         self.pause();
-        for source in self.sources() {
-            let consumer = self.request.consumer.clone();
-            let request = DeleteConsumerRequest { source: Some(source), consumer };
-            let reply = timeout(FAREWELL, self.client.delivery().delete_consumer(request)).await;
-            if !matches!(reply, Ok(Ok(_))) {
-                note("could not release the leases; they will run out instead");
-            }
+        if !matches!(timeout(FAREWELL, self.release()).await, Ok(Ok(()))) {
+            note("could not release the leases; they will run out instead");
         }
     }
 
-    fn sources(&self) -> Vec<Source> {
-        self.request.source.iter().chain(&self.request.fallbacks).cloned().collect()
+    async fn release(&self) -> Result<()> {
+        for source in self.request.source.iter().chain(&self.request.fallbacks) {
+            let consumer = self.request.consumer.clone();
+            let request = &DeleteConsumerRequest { source: Some(source.clone()), consumer };
+            persist(|| async { self.client.delivery().delete_consumer(request.clone()).await })
+                .await?;
+        }
+        Ok(())
     }
 }
 

@@ -1,7 +1,6 @@
 //! `stowq work`.
 
 use std::{
-    collections::HashMap,
     ffi::OsString,
     io::{self, ErrorKind},
     process::Stdio,
@@ -10,7 +9,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -18,6 +16,7 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     args::Receiver,
@@ -29,8 +28,8 @@ use crate::proto::{AckRequest, Delivery, ExtendRequest, NackRequest, Source};
 
 /// The most of a reason that the broker keeps.
 const REASON_BYTES: usize = 1024;
-/// What a draining worker extends its leases to, again and again.
-const DRAIN_LEASE: Duration = Duration::from_secs(30);
+/// What a lease is extended to, again and again, once no stream keeps it alive.
+const EXTENSION: Duration = Duration::from_secs(30);
 /// How long to read on after the command has exited, in case something it started holds stderr.
 const STDERR_GRACE: Duration = Duration::from_millis(200);
 
@@ -54,8 +53,6 @@ pub struct Args {
 struct Worker {
     client: Client,
     command: Vec<OsString>,
-    /// The source and id of each delivery that is not yet acked or nacked, by receipt.
-    held: Mutex<HashMap<String, (Source, String)>>,
 }
 
 type Jobs = JoinSet<Result<()>>;
@@ -64,32 +61,44 @@ impl Args {
     pub async fn run(self, client: &Client) -> Result<()> {
         let stop = Stop::on_signals()?;
         let mut feed = Feed::open(client, &self.receiver, self.concurrency, false).await?;
-        let worker =
-            Worker { client: client.clone(), command: self.command, held: Mutex::default() };
-        let (worker, mut jobs) = (Arc::new(worker), Jobs::new());
+        let worker = Arc::new(Worker { client: client.clone(), command: self.command });
+        let mut jobs = Jobs::new();
 
         let taking = worker.take(&mut feed, &mut jobs, self.concurrency as usize);
         let taken = stop.drain.run_until_cancelled(taking).await.unwrap_or(Ok(()));
         feed.pause();
-        let drained = stop.quit.run_until_cancelled(worker.drain(&mut jobs)).await;
+        let drained = stop.quit.run_until_cancelled(drain(&mut jobs)).await;
         jobs.shutdown().await;
         feed.close().await;
         taken.and(drained.context("quit, and killed the running commands")?)
     }
 }
 
+/// Waits for the running jobs, and returns the first failure.
+async fn drain(jobs: &mut Jobs) -> Result<()> {
+    if !jobs.is_empty() {
+        note(format_args!("waiting for {} running; Ctrl-C again kills them", jobs.len()));
+    }
+    let mut outcome = Ok(());
+    while let Some(job) = jobs.join_next().await {
+        outcome = outcome.and(job?);
+    }
+    outcome
+}
+
 impl Worker {
     /// Starts a job for each delivery. Returns only with a failure.
     async fn take(self: &Arc<Self>, feed: &mut Feed, jobs: &mut Jobs, limit: usize) -> Result<()> {
-        let holds = |source: &Source, id: &str| {
-            self.held.lock().values().any(|held| held.0 == *source && held.1 == id)
-        };
         loop {
-            let mut next = std::pin::pin!(feed.next(holds));
-            let reply = loop {
-                tokio::select! {
-                    reply = &mut next => break reply?,
-                    Some(job) = jobs.join_next() => job??,
+            // Each job holds a share of the worker.
+            let is_idle = || Arc::strong_count(self) == 1;
+            let reply = {
+                let mut next = std::pin::pin!(feed.next(is_idle));
+                loop {
+                    tokio::select! {
+                        reply = &mut next => break reply?,
+                        Some(job) = jobs.join_next() => job??,
+                    }
                 }
             };
             let source = reply.source.unwrap_or_default();
@@ -98,56 +107,46 @@ impl Worker {
                 if jobs.len() >= limit {
                     jobs.join_next().await.transpose()?.transpose()?;
                 }
-                let held = (source.clone(), delivery.id.clone());
-                self.held.lock().insert(delivery.receipt.clone(), held);
-                jobs.spawn(self.clone().job(source.clone(), delivery));
+                jobs.spawn(self.clone().job(source.clone(), delivery, feed.ended.clone()));
             }
         }
     }
 
-    /// Waits for the running jobs, and keeps their leases alive in place of the closed stream.
-    async fn drain(&self, jobs: &mut Jobs) -> Result<()> {
-        let running = self.held.lock().len();
-        if running > 0 {
-            note(format_args!("waiting for {running} running; Ctrl-C again kills them"));
-        }
-        let extend = async {
-            loop {
-                let receipts = self.held.lock().keys().cloned().collect();
-                let request = &ExtendRequest { receipts, lease: DRAIN_LEASE.try_into().ok() };
-                // A lease that cannot be kept shows when its job's ack is stale.
-                let _ = persist(|| async { self.client.delivery().extend(request.clone()).await })
-                    .await;
-                sleep(DRAIN_LEASE / 3).await;
-            }
-        };
-        let finish = async {
-            let mut outcome = Ok(());
-            while let Some(job) = jobs.join_next().await {
-                outcome = outcome.and(job?);
-            }
-            outcome
-        };
-        tokio::select! {
-            outcome = finish => outcome,
-            never = extend => never,
+    /// Keeps a lease alive from when the stream that brought it has `ended`. Never returns.
+    async fn keep_alive<T>(&self, receipt: &str, ended: CancellationToken) -> T {
+        ended.cancelled().await;
+        let request =
+            &ExtendRequest { receipts: vec![receipt.into()], lease: EXTENSION.try_into().ok() };
+        loop {
+            // A lease that cannot be kept shows when the job's ack is stale.
+            let _ =
+                persist(|| async { self.client.delivery().extend(request.clone()).await }).await;
+            sleep(EXTENSION / 3).await;
         }
     }
 
-    async fn job(self: Arc<Self>, source: Source, delivery: Delivery) -> Result<()> {
-        let failure = match self.execute(&source, &delivery).await {
+    async fn job(
+        self: Arc<Self>,
+        source: Source,
+        delivery: Delivery,
+        ended: CancellationToken,
+    ) -> Result<()> {
+        let outcome = tokio::select! {
+            outcome = self.execute(&source, &delivery) => outcome,
+            never = self.keep_alive(&delivery.receipt, ended) => never,
+        };
+        let failure = match outcome {
             Ok(failure) => failure,
             // No message is to blame, so none is charged an attempt.
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied) =>
             {
-                self.held.lock().remove(&delivery.receipt);
                 return Err(error).with_context(|| format!("cannot run {:?}", self.command[0]));
             }
             Err(error) => Some(format!("cannot run the command: {error}")),
         };
         let Delivery { receipt, id, attempt, .. } = delivery;
-        let (client, receipts) = (&self.client, vec![receipt.clone()]);
+        let (client, receipts) = (&self.client, vec![receipt]);
         let stale = if let Some(reason) = failure {
             note(format_args!("attempt {attempt} at {id} failed"));
             let nack = &NackRequest { receipts, reason, action: None };
@@ -159,7 +158,6 @@ impl Worker {
         if !stale.is_empty() {
             note(format_args!("the receipt for {id} was stale; it may come again"));
         }
-        self.held.lock().remove(&receipt);
         Ok(())
     }
 
