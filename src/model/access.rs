@@ -1,0 +1,54 @@
+//! Who may do what.
+
+use super::{Glob, Name, Quoted, Reason, Result};
+
+/// A kind of access to a key or a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    /// Look without changing anything.
+    Read,
+    /// Add messages.
+    Produce,
+    /// Take messages, and settle what was taken.
+    Consume,
+    /// Destroy or configure. It includes the other three.
+    Admin,
+}
+
+impl Right {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Produce => "produce",
+            Self::Consume => "consume",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+/// What a caller may do: rights, each over the names that match a glob.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Rights {
+    All,
+    Granted(Vec<(Right, Name)>),
+}
+
+impl Rights {
+    pub fn allows(&self, right: Right, name: &[u8]) -> bool {
+        let Self::Granted(grants) = self else { return true };
+        grants.iter().any(|(granted, pattern)| {
+            (*granted == right || *granted == Right::Admin) && Glob(pattern).matches(name)
+        })
+    }
+
+    pub fn check(&self, right: Right, name: &[u8]) -> Result<()> {
+        if self.allows(right, name) {
+            return Ok(());
+        }
+        Err(Reason::PermissionDenied.because(format!(
+            "this token has no {} right on {}; use one that has",
+            right.as_str(),
+            Quoted(name)
+        )))
+    }
+}

@@ -1,0 +1,205 @@
+//! Reads a log as it was left, and tells a torn tail from corruption. Nothing here changes it.
+
+use super::{
+    BLOCK, Disk, Frame, FrameId, Stamp,
+    manifest::{self, ManifestFile},
+    segment::{self, Segment, corrupt},
+};
+use crate::model::{Error, Result};
+
+/// The files of a log, with their headers verified.
+#[derive(Default)]
+pub struct Found {
+    /// `None` in a new directory.
+    pub(super) manifest: Option<ManifestFile>,
+    pub(super) segments: Vec<Segment>,
+    /// Spares, and segments that a crash left half made or half retired.
+    pub(super) leftovers: Vec<String>,
+}
+
+impl Found {
+    /// Syncs what a dead process may have left in the cache, so that nothing is served from it
+    /// that a power cut could still take back.
+    pub fn open(disk: &dyn Disk) -> Result<Self> {
+        disk.sync_dir()?;
+        let mut names = disk.list()?;
+        names.sort();
+        if !names.iter().any(|name| name == manifest::NAME) {
+            return match names.iter().any(|name| segment::number(name).is_some()) {
+                true => Err(corrupt(manifest::NAME, 0, "the file is missing")),
+                false => Ok(Self::default()),
+            };
+        }
+        let file = ManifestFile::open(disk)?;
+        let manifest = file.get();
+
+        let mut segments = Vec::new();
+        for number in manifest.oldest..=manifest.newest {
+            let segment = Segment::open(disk, number)?;
+            if segment.header.store != manifest.store {
+                return Err(corrupt(&segment.name(), 0, "it belongs to another data directory"));
+            }
+            if segment.size < segment.header.size {
+                let cut =
+                    format_args!("the file was cut short of its {} bytes", segment.header.size);
+                return Err(corrupt(&segment.name(), segment.size, cut));
+            }
+            segments.push(segment);
+        }
+        if let Some(Segment { file, .. }) = segments.last() {
+            // After a failed sync, cached pages can look clean and yet not be on the device.
+            file.sync()
+                .and_then(|()| file.forget_cache())
+                .map_err(Error::in_file("the newest segment"))?;
+        }
+
+        let mut leftovers = Vec::new();
+        for name in names {
+            match segment::number(&name) {
+                Some(number) if number > manifest.newest => {
+                    if Segment::open(disk, number)?.header_at(BLOCK)?.is_some() {
+                        return Err(corrupt(
+                            &name,
+                            BLOCK,
+                            "it has frames, but the manifest is older",
+                        ));
+                    }
+                    leftovers.push(name);
+                }
+                Some(number) if number < manifest.oldest => leftovers.push(name),
+                None if super::space::is_spare(&name) => leftovers.push(name),
+                _ => {}
+            }
+        }
+        Ok(Self { manifest: Some(file), segments, leftovers })
+    }
+
+    /// The id that ties a data directory's files together.
+    pub fn store(&self) -> Option<u64> {
+        self.manifest.as_ref().map(|file| file.get().store)
+    }
+
+    pub fn segments(&self) -> &[Segment] {
+        &self.segments
+    }
+
+    /// Deletes a spare, if there is one, for its space.
+    pub fn surrender_spare(&mut self, disk: &dyn Disk) -> std::io::Result<()> {
+        self.leftovers
+            .pop()
+            .map_or(Ok(()), |name| disk.remove(&name).and_then(|()| disk.sync_dir()))
+    }
+
+    /// Every frame. The log is corrupt unless it gets as far as the frame `reaches`.
+    pub fn frames(&self, reaches: u64) -> Frames<'_> {
+        let manifest = self.manifest.as_ref().map_or(0, |file| file.get().reaches);
+        Frames {
+            segments: &self.segments,
+            offset: BLOCK,
+            index: self.segments.first().map_or(1, |segment| segment.header.first_index),
+            reaches: reaches.max(manifest),
+            last: FrameId::default(),
+            torn_bytes: 0,
+        }
+    }
+
+    /// The frames after `stamp`, if this log has the very frame that it names.
+    pub fn frames_after(&self, stamp: Stamp) -> Result<Option<Frames<'_>>> {
+        let FrameId { segment, offset, .. } = stamp.frame;
+        let Some(at) = self.segments.iter().position(|s| s.header.number == segment) else {
+            return Ok(None);
+        };
+        let frame = self.segments[at].frame_at(offset)?.filter(|frame| frame.id == stamp.frame);
+        Ok(frame.map(|frame| Frames {
+            segments: &self.segments[at..],
+            offset: offset + frame.size,
+            index: frame.id.index + 1,
+            last: frame.id,
+            ..self.frames(0)
+        }))
+    }
+}
+
+/// A reader of frames, in order.
+pub struct Frames<'a> {
+    /// Those not yet finished.
+    segments: &'a [Segment],
+    offset: u32,
+    index: u64,
+    reaches: u64,
+    last: FrameId,
+    torn_bytes: u32,
+}
+
+/// Where a log ends.
+#[derive(Clone, Copy, Debug)]
+pub struct LogEnd {
+    pub last: FrameId,
+    pub(super) next_index: u64,
+    /// In the newest segment.
+    pub offset: u32,
+    /// The size of the torn frame that lies there, or 0.
+    pub torn_bytes: u32,
+}
+
+impl Frames<'_> {
+    /// The next frame, or `None` at the log's end.
+    pub fn read(&mut self) -> Result<Option<Frame>> {
+        while let [_, next, ..] = self.segments
+            && next.header.first_index == self.index
+        {
+            (self.segments, self.offset) = (&self.segments[1..], BLOCK);
+        }
+        let Some(segment) = self.segments.first() else {
+            return match self.index <= self.reaches {
+                true => Err(corrupt(manifest::NAME, 0, self.missing())),
+                false => Ok(None),
+            };
+        };
+        let known_synced = self.segments.len() > 1 || self.index <= self.reaches;
+
+        if let Some(frame) =
+            segment.frame_at(self.offset)?.filter(|frame| frame.id.index == self.index)
+        {
+            let after = self.offset + frame.size;
+            // A payload that fails in a synced frame is that message's damage, found when it is
+            // read. In a frame that may never have been synced, it means the write was torn.
+            if known_synced
+                || segment.header_at(after)?.is_some_and(|(next, _)| next.synced >= self.index)
+                || !segment.damaged_payloads(&frame)?.into_iter().any(|n| frame.was_sound(n))
+            {
+                (self.offset, self.index, self.last) = (after, self.index + 1, frame.id);
+                return Ok(Some(frame));
+            }
+        }
+
+        let mut from = self.offset;
+        while let Some((offset, header)) = segment.next_header(from)? {
+            if header.synced >= self.index {
+                let what = format_args!("frame {} is damaged, and was synced", self.index);
+                return Err(corrupt(&segment.name(), self.offset, what));
+            }
+            if offset == self.offset {
+                self.torn_bytes = header.size().min(u32::MAX.into()) as u32;
+            }
+            from = offset + BLOCK;
+        }
+        match known_synced {
+            true => Err(corrupt(&segment.name(), self.offset, self.missing())),
+            false => Ok(None),
+        }
+    }
+
+    fn missing(&self) -> String {
+        let next_segment =
+            self.segments.get(1).map(|next| next.header.first_index.saturating_sub(1));
+        let last = next_segment.unwrap_or(self.reaches);
+        format!("frames {} to {last} were synced, and are missing or damaged", self.index)
+    }
+
+    /// Meaningful once `read` has returned `None`.
+    pub fn end(&self) -> LogEnd {
+        let Self { last, index: next_index, offset, torn_bytes, .. } = *self;
+        LogEnd { last, next_index, offset, torn_bytes }
+    }
+}

@@ -1,0 +1,173 @@
+//! Disk space, held as spare segment files so that no other program can take it.
+
+use std::{collections::VecDeque, io, sync::Arc};
+
+use super::{BLOCK, Disk, File};
+
+const MAX_SEGMENT_BYTES: u64 = 32 << 20;
+const MIN_SEGMENT_BYTES: u64 = 256 << 10;
+/// More recycled files than this are given back to the file system.
+const MAX_SPARES: usize = 7;
+/// How long a full disk is left alone before it is asked again.
+const RETRY_MS: u64 = 100;
+
+/// Whose space a write draws on. Each must leave the spares of those below it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reserve {
+    /// Whatever adds data.
+    Producer = 4,
+    /// Pops, deliveries, acks, trims and deletes, which must go on for a full disk to drain.
+    Consumer = 2,
+    Reclaim = 0,
+}
+
+/// How much disk the log may use, and in what pieces.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SpaceConfig {
+    /// A budget for the log and the index together.
+    pub max_bytes: Option<u64>,
+    /// Default: 32 MiB, or less where the disk or the budget is small.
+    pub segment_bytes: Option<u32>,
+}
+
+pub struct Spare {
+    pub name: String,
+    pub file: Arc<dyn File>,
+    /// Its blocks have been written before, which makes syncing into them faster.
+    pub recycled: bool,
+}
+
+pub struct Space {
+    disk: Arc<dyn Disk>,
+    max_bytes: u64,
+    pub segment_bytes: u32,
+    /// The size of the segments, including those retired and not yet recycled.
+    pub log_bytes: u64,
+    pub index_bytes: u64,
+    /// Recycled ones first.
+    spares: VecDeque<Spare>,
+    next_spare: u64,
+    failed_at_ms: Option<u64>,
+}
+
+pub fn is_spare(name: &str) -> bool {
+    spare_number(name).is_some()
+}
+
+fn spare_number(name: &str) -> Option<u64> {
+    name.strip_suffix(".spare")?.parse().ok()
+}
+
+impl Space {
+    /// Takes over `leftovers` as spares.
+    pub fn new(
+        disk: Arc<dyn Disk>,
+        config: SpaceConfig,
+        log_bytes: u64,
+        leftovers: Vec<String>,
+    ) -> io::Result<Self> {
+        let files: Vec<_> =
+            leftovers.iter().map(|name| disk.open(name)).collect::<io::Result<_>>()?;
+        let held: u64 = files.iter().map(|file| file.size()).sum::<io::Result<_>>()?;
+        let max_bytes = config.max_bytes.unwrap_or(u64::MAX);
+        let capacity = max_bytes.min(disk.free_bytes()?.saturating_add(log_bytes + held));
+        let fitting = 1 << (capacity / 16).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES).ilog2();
+        let mut space = Self {
+            disk,
+            max_bytes,
+            segment_bytes: config
+                .segment_bytes
+                .unwrap_or(fitting)
+                .next_multiple_of(BLOCK)
+                .max(4 * BLOCK),
+            log_bytes,
+            index_bytes: 0,
+            spares: VecDeque::new(),
+            next_spare: leftovers.iter().filter_map(|name| spare_number(name)).max().unwrap_or(0),
+            failed_at_ms: None,
+        };
+        for (name, file) in leftovers.into_iter().zip(files) {
+            let spare = Spare { name: space.new_name(), file, recycled: false };
+            space.disk.rename(&name, &spare.name)?;
+            let unwanted = match spare.file.resize(space.segment_bytes.into()) {
+                Ok(()) => space.add(spare),
+                Err(_) => Some(spare),
+            };
+            if let Some(spare) = unwanted {
+                space.disk.remove(&spare.name)?;
+            }
+        }
+        space.disk.sync_dir()?;
+        Ok(space)
+    }
+
+    pub fn new_name(&mut self) -> String {
+        self.next_spare += 1;
+        format!("{:010}.spare", self.next_spare)
+    }
+
+    /// What the data directory may still grow by.
+    pub fn free_bytes(&self) -> u64 {
+        let spares = self.spares.len() as u64 * u64::from(self.segment_bytes);
+        let budget = self.max_bytes.saturating_sub(self.log_bytes + spares + self.index_bytes);
+        budget.min(self.disk.free_bytes().unwrap_or(0))
+    }
+
+    /// Whether `bytes` more can be claimed and still leave the index room to grow.
+    pub fn can_claim(&self, bytes: u64) -> bool {
+        self.free_bytes() >= bytes + u64::from(self.segment_bytes) + self.index_bytes / 4
+    }
+
+    /// Whether the spares that `reserve` must leave are there.
+    pub fn has(&self, reserve: Reserve) -> bool {
+        self.spares.len() >= reserve as usize
+    }
+
+    /// Like `has`, after making any spares that are missing.
+    pub fn holds(&mut self, reserve: Reserve, now_ms: u64) -> bool {
+        while !self.has(reserve) {
+            if self.failed_at_ms.is_some_and(|failed| failed.abs_diff(now_ms) < RETRY_MS) {
+                return false;
+            }
+            self.failed_at_ms = self.make_spare().is_err().then_some(now_ms);
+        }
+        true
+    }
+
+    /// The directory is synced when the spare becomes a segment; until then its loss is harmless.
+    fn make_spare(&mut self) -> io::Result<()> {
+        if !self.can_claim(self.segment_bytes.into()) {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        let name = self.new_name();
+        let file = self.disk.create(&name)?;
+        if let Err(error) = file.resize(self.segment_bytes.into()) {
+            self.disk.remove(&name)?;
+            return Err(error);
+        }
+        self.spares.push_back(Spare { name, file, recycled: false });
+        Ok(())
+    }
+
+    /// A file for the next segment.
+    pub fn take(&mut self, now_ms: u64) -> Option<Spare> {
+        if self.spares.is_empty() {
+            self.holds(Reserve::Consumer, now_ms);
+        }
+        let spare = self.spares.pop_front()?;
+        self.log_bytes += u64::from(self.segment_bytes);
+        Some(spare)
+    }
+
+    /// Adds a spare, and returns one to delete if there are now too many.
+    pub fn add(&mut self, spare: Spare) -> Option<Spare> {
+        self.spares.push_front(spare);
+        self.failed_at_ms = None;
+        if self.spares.len() > MAX_SPARES { self.spares.pop_back() } else { None }
+    }
+
+    /// Gives up a spare, to be deleted for its space, if that leaves those that `reserve` must.
+    pub fn surrender(&mut self, reserve: Reserve) -> Option<Spare> {
+        if self.spares.len() > reserve as usize { self.spares.pop_back() } else { None }
+    }
+}
