@@ -1,0 +1,56 @@
+//! Every rule of lists, delayed sets, streams and deliveries.
+//!
+//! An operation is a method of [`Txn`]. It checks, then emits [`Effect`]s, which go into the open
+//! frame and through the one [`Store::apply`] that recovery also uses. Nothing here reads a clock,
+//! waits, or holds a payload.
+
+mod delay;
+mod delivery;
+mod effect;
+mod fact;
+mod group;
+mod idempotency;
+mod keys;
+mod list;
+mod restate;
+mod store;
+mod stream;
+mod timers;
+mod transact;
+mod trim;
+mod txn;
+
+pub use delay::{Delayed, Due, Schedule};
+pub use delivery::{
+    Counts, DAMAGED, Delivery, MessageId, MessageState, Nack, Receipt, Receiver, Selection,
+    SourceDetails, Window,
+};
+pub use effect::Effect;
+pub use fact::{Kind, Number};
+pub use idempotency::Idempotent;
+pub use keys::KeySummary;
+pub use restate::Straggler;
+pub use store::{Entry, Snapshot, Store};
+pub use stream::{After, Batch, NewId};
+pub use trim::Trimmed;
+pub use txn::{Need, Topic, Txn, Want};
+
+use crate::model::Limits;
+
+/// What the log says, and the little that lasts only as long as the process.
+pub struct State {
+    pub store: Store,
+    limits: Limits,
+    /// When this process began to serve.
+    started_ms: u64,
+    sessions: delivery::Sessions,
+    sweeps: trim::Sweeps,
+}
+
+impl State {
+    /// `store` must have been replayed to the log's end.
+    pub fn new(store: Store, limits: Limits, now_ms: u64) -> Self {
+        let sweeps = trim::Sweeps::of_all(&store);
+        Self { store, limits, started_ms: now_ms, sessions: Default::default(), sweeps }
+    }
+}

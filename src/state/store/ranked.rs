@@ -1,0 +1,161 @@
+//! An ordered set that also finds items by rank: a B-tree whose nodes count their items.
+
+use std::ops::Range;
+
+const MAX_ITEMS: usize = 64;
+const MAX_CHILDREN: usize = 64;
+
+/// Emptied nodes are dropped, and sparse ones left as they are: a queue drains in order.
+pub enum Ranked<T> {
+    Leaf(Vec<T>),
+    Inner(Vec<Child<T>>),
+}
+
+pub struct Child<T> {
+    /// Above every item of the children before it, and not above any of its own.
+    /// The first child's is never looked at.
+    low: T,
+    len: usize,
+    node: Ranked<T>,
+}
+
+impl<T> Default for Ranked<T> {
+    fn default() -> Self {
+        Self::Leaf(Vec::new())
+    }
+}
+
+/// The child in which `is_before` stops holding.
+fn child_at<T>(children: &[Child<T>], is_before: impl Fn(&T) -> bool) -> usize {
+    children[1..].partition_point(|child| is_before(&child.low))
+}
+
+impl<T: Ord + Clone + Send + 'static> Ranked<T> {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Leaf(items) => items.len(),
+            Self::Inner(children) => children.iter().map(|child| child.len).sum(),
+        }
+    }
+
+    /// `item` must not be there yet.
+    pub fn insert(&mut self, item: T) {
+        if let Some(right) = self.insert_or_split(item) {
+            let left = std::mem::take(self).into_child();
+            *self = Self::Inner(vec![left, right]);
+        }
+    }
+
+    fn into_child(self) -> Child<T> {
+        let low = match &self {
+            Self::Leaf(items) => items[0].clone(),
+            Self::Inner(children) => children[0].low.clone(),
+        };
+        Child { low, len: self.len(), node: self }
+    }
+
+    fn insert_or_split(&mut self, item: T) -> Option<Child<T>> {
+        let right = match self {
+            Self::Leaf(items) => {
+                items.insert(items.partition_point(|other| *other < item), item);
+                (items.len() == MAX_ITEMS).then(|| Self::Leaf(items.split_off(MAX_ITEMS / 2)))
+            }
+            Self::Inner(children) => {
+                let at = child_at(children, |low| *low <= item);
+                children[at].len += 1;
+                let right = children[at].node.insert_or_split(item)?;
+                children[at].len -= right.len;
+                children.insert(at + 1, right);
+                (children.len() == MAX_CHILDREN)
+                    .then(|| Self::Inner(children.split_off(MAX_CHILDREN / 2)))
+            }
+        };
+        right.map(Self::into_child)
+    }
+
+    /// `item` must be there.
+    pub fn remove(&mut self, item: &T) {
+        match self {
+            Self::Leaf(items) => drop(items.remove(items.partition_point(|other| other < item))),
+            Self::Inner(children) => {
+                let at = child_at(children, |low| low <= item);
+                children[at].node.remove(item);
+                children[at].len -= 1;
+                if children[at].len == 0 {
+                    children.remove(at);
+                }
+                if let [only] = &mut children[..] {
+                    *self = std::mem::take(&mut only.node);
+                }
+            }
+        }
+    }
+
+    /// How many items `is_before` holds for. It must hold for none after the first that it fails.
+    pub fn partition_point(&self, is_before: &impl Fn(&T) -> bool) -> usize {
+        match self {
+            Self::Leaf(items) => items.partition_point(is_before),
+            Self::Inner(children) => {
+                let at = child_at(children, is_before);
+                let before: usize = children[..at].iter().map(|child| child.len).sum();
+                before + children[at].node.partition_point(is_before)
+            }
+        }
+    }
+
+    /// The items whose ranks are in `ranks`.
+    pub fn range(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = &T> {
+        (ranks.start..ranks.end.min(self.len())).map(|rank| self.nth(rank))
+    }
+
+    fn nth(&self, mut rank: usize) -> &T {
+        match self {
+            Self::Leaf(items) => &items[rank],
+            Self::Inner(children) => {
+                let child = children.iter().find(|child| match rank.checked_sub(child.len) {
+                    Some(rest) => {
+                        rank = rest;
+                        false
+                    }
+                    None => true,
+                });
+                child.expect("the rank is below the length").node.nth(rank)
+            }
+        }
+    }
+
+    /// Frees its nodes as it goes, so that a huge set can be dropped a little at a time.
+    pub fn into_items(self) -> Box<dyn Iterator<Item = T> + Send> {
+        match self {
+            Self::Leaf(items) => Box::new(items.into_iter()),
+            Self::Inner(children) => {
+                Box::new(children.into_iter().flat_map(|child| child.node.into_items()))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_sorted_vec_as_it_grows_and_drains() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let (mut ranked, mut sorted) = (Ranked::default(), Vec::new());
+        for step in 0..40_000 {
+            let growing = step % 20_000 < 10_000;
+            let item = rng.u32(..100_000);
+            let at = sorted.partition_point(|other| *other < item);
+            assert_eq!(ranked.partition_point(&|other| *other < item), at);
+            assert!(ranked.range(at..at + 3).eq(sorted[at..].iter().take(3)));
+            if growing && sorted.get(at) != Some(&item) {
+                sorted.insert(at, item);
+                ranked.insert(item);
+            } else if !sorted.is_empty() {
+                ranked.remove(&sorted.remove(at % sorted.len()));
+            }
+        }
+        assert!(ranked.into_items().eq(sorted));
+    }
+}

@@ -1,0 +1,86 @@
+//! All or nothing, with no undo.
+//!
+//! The operations are run twice. In the rehearsal each makes its checks, against the state and a
+//! tally of what those before it would have done, and returns without emitting. If all pass, none
+//! can fail when they are performed.
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Receipt, Txn, fact::Kind, txn::wrong_type};
+use crate::model::{Name, Position, Result};
+
+pub(super) enum Mode {
+    Plain,
+    Rehearsal(Box<Tally>),
+    Performance,
+}
+
+#[derive(Default)]
+pub(super) struct Tally {
+    keys: HashMap<Name, KeyTally>,
+    /// Receipts that an ack or a nack would have used up.
+    pub settled: HashSet<Receipt>,
+    claimed_bytes: usize,
+}
+
+pub(super) struct KeyTally {
+    kind: Kind,
+    pub pushed: u64,
+    pub last_id: Position,
+}
+
+impl Mode {
+    pub fn is_rehearsal(&self) -> bool {
+        matches!(self, Self::Rehearsal(_))
+    }
+
+    /// What to ask the log for, if anything, to have room for `bytes` more.
+    pub fn cumulative_claim(&mut self, bytes: usize) -> Option<usize> {
+        match self {
+            Self::Plain => Some(bytes),
+            Self::Rehearsal(tally) => {
+                tally.claimed_bytes += bytes;
+                Some(tally.claimed_bytes)
+            }
+            Self::Performance => None,
+        }
+    }
+
+    /// In a rehearsal, the tally of a key that would be written as a `kind`.
+    pub fn tally(&mut self, name: &[u8], kind: Kind) -> Result<Option<&mut KeyTally>> {
+        let Self::Rehearsal(tally) = self else { return Ok(None) };
+        let new = KeyTally { kind, pushed: 0, last_id: Position::MIN };
+        match tally.keys.entry(Name::new(name)).or_insert(new) {
+            key if key.kind == kind => Ok(Some(key)),
+            key => Err(wrong_type(name, key.kind, kind)),
+        }
+    }
+}
+
+impl<'a> Txn<'a> {
+    /// Runs `operations` so that all take effect or none does. They may push, append, schedule,
+    /// cancel, ack, nack and extend, and must make the same calls each time that they are run.
+    pub fn atomically<C: AsMut<Txn<'a>>, T>(
+        context: &mut C,
+        operations: impl Fn(&mut C) -> Result<T>,
+    ) -> Result<T> {
+        context.as_mut().mode = Mode::Rehearsal(Box::default());
+        let result = operations(context).map(|_| {
+            context.as_mut().mode = Mode::Performance;
+            // Half a transaction must never reach the log, and a panic stops the broker first.
+            operations(context).expect("a rehearsed operation cannot fail")
+        });
+        context.as_mut().mode = Mode::Plain;
+        result
+    }
+
+    pub fn is_rehearsal(&self) -> bool {
+        self.mode.is_rehearsal()
+    }
+}
+
+impl<'a> AsMut<Txn<'a>> for Txn<'a> {
+    fn as_mut(&mut self) -> &mut Self {
+        self
+    }
+}
