@@ -1,0 +1,140 @@
+//! Group commit: one frame is written and synced while the next fills.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use super::engine::{Core, Engine};
+use crate::{
+    model::{Error, Result},
+    storage::Sealed,
+};
+
+/// After this much quiet an empty frame is written, to prove that the last real one was synced.
+const QUIET_MS: u64 = 100;
+/// Deadlines are on the wall clock, which may jump while the thread sleeps.
+const MAX_SLEEP_MS: u64 = 1_000;
+/// How long timed work is put off when the disk has no room for it.
+const TIMER_RETRY_MS: u64 = 100;
+
+#[derive(Default)]
+pub(super) struct CommitState {
+    /// When the last frame that no later one vouches for was begun.
+    unproven_since_ms: Option<u64>,
+    timers_failed_ms: Option<u64>,
+    /// Set while the thread sleeps: when it will wake by itself.
+    asleep_until_ms: Option<u64>,
+    stopping: bool,
+}
+
+impl Core {
+    fn timers_due_ms(&self) -> Option<u64> {
+        let retry_ms =
+            self.commit.timers_failed_ms.map_or(0, |failed_ms| failed_ms + TIMER_RETRY_MS);
+        self.state.next_deadline_ms().filter(|_| self.accepting).map(|due_ms| due_ms.max(retry_ms))
+    }
+
+    /// When the commit thread has something to do though no request comes.
+    fn next_deadline_ms(&self) -> u64 {
+        let mark_ms = self.commit.unproven_since_ms.map(|since_ms| since_ms + QUIET_MS);
+        let alarm_ms = self.waiters.next_alarm_ms().filter(|_| self.accepting);
+        [self.timers_due_ms(), alarm_ms, mark_ms].into_iter().flatten().min().unwrap_or(u64::MAX)
+    }
+
+    /// Whether the commit thread must be woken after a visit. It is then taken to be awake.
+    pub(super) fn commit_is_wanted(&mut self, has_unsynced: bool) -> bool {
+        let wanted = self
+            .commit
+            .asleep_until_ms
+            .is_some_and(|until_ms| has_unsynced || self.next_deadline_ms() < until_ms);
+        if wanted {
+            self.commit.asleep_until_ms = None;
+        }
+        wanted
+    }
+}
+
+impl Engine {
+    /// Does a slice of the timed work that is due, and returns the next frame to write, if any.
+    pub(super) fn begin_commit(&self, core: &mut Core) -> Result<Option<Arc<Sealed>>> {
+        if let Some(fault) = self.fault() {
+            return Err(fault.clone());
+        }
+        let now_ms = self.now_ms();
+        // A clock that was set back must not put these off.
+        for since_ms in [&mut core.commit.timers_failed_ms, &mut core.commit.unproven_since_ms]
+            .into_iter()
+            .flatten()
+        {
+            *since_ms = now_ms.min(*since_ms);
+        }
+        if core.timers_due_ms().is_some_and(|due_ms| due_ms <= now_ms) {
+            let ran =
+                self.visit_core(core, &self.own_rights, |visit| visit.run_timers())?.into_inner();
+            core.commit.timers_failed_ms = ran.is_err().then_some(now_ms);
+        }
+        if core.accepting && core.waiters.next_alarm_ms().is_some_and(|alarm_ms| alarm_ms <= now_ms)
+        {
+            self.visit_core(core, &self.own_rights, |visit| visit.ring_alarms())?.into_inner();
+        }
+
+        let mut frame = core.tail.next_to_write(self.durable_through(), now_ms);
+        let is_quiet = |since_ms| core.commit.stopping || now_ms >= since_ms + QUIET_MS;
+        if frame.is_some() {
+            core.commit.unproven_since_ms = Some(now_ms);
+        } else if core.commit.unproven_since_ms.is_some_and(is_quiet) {
+            core.commit.unproven_since_ms = None;
+            core.tail.mark(now_ms);
+            frame = core.tail.next_to_write(self.durable_through(), now_ms);
+            core.upkeep.wanted = true;
+        }
+        if core.upkeep_is_wanted(self.durable_through(), now_ms) {
+            self.wake_upkeep(core);
+        }
+        self.relief.notify_waiters();
+        Ok(frame)
+    }
+
+    /// Writes and syncs `frame`, and only then lets out what waited for it.
+    pub(super) fn finish_commit(&self, frame: Arc<Sealed>) -> Result<()> {
+        self.log
+            .write(&frame)
+            .map_err(|error| self.halt(Error::in_file("writing the log")(error)))?;
+        let index = frame.id.index;
+        self.pubsub.release_through(index, self.now_ms());
+        self.durable.store(index, Ordering::SeqCst);
+        self.synced[index as usize % 2].notify_waiters();
+        Ok(())
+    }
+
+    /// The commit thread. It never waits for more work while it has some.
+    pub(super) fn run_commits(&self) {
+        let mut core = self.core.lock();
+        while let Ok(frame) = self.begin_commit(&mut core) {
+            if let Some(frame) = frame {
+                let _ = parking_lot::MutexGuard::unlocked(&mut core, || self.finish_commit(frame));
+                continue;
+            }
+            if core.commit.stopping {
+                return;
+            }
+            let until_ms = core.next_deadline_ms();
+            core.commit.asleep_until_ms = Some(until_ms);
+            match until_ms.saturating_sub(self.now_ms()) {
+                0 => parking_lot::MutexGuard::bump(&mut core),
+                _ if until_ms == u64::MAX => self.commit_wanted.wait(&mut core),
+                sleep_ms => drop(
+                    self.commit_wanted
+                        .wait_for(&mut core, Duration::from_millis(sleep_ms.min(MAX_SLEEP_MS))),
+                ),
+            }
+            core.commit.asleep_until_ms = None;
+        }
+    }
+
+    pub(super) fn stop_commits(&self) {
+        self.core.lock().commit.stopping = true;
+        self.commit_wanted.notify_one();
+    }
+}

@@ -1,0 +1,120 @@
+//! What one subscriber has yet to be sent.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::Publication;
+use crate::model::{Name, Reason, Result, Rights};
+
+/// A subscriber is cut off when it is this far behind,
+const HARD_LIMIT_BYTES: usize = 32 << 20;
+/// or has been this far behind for this long.
+const SOFT_LIMIT_BYTES: usize = 8 << 20;
+const SOFT_LIMIT_MS: u64 = 60_000;
+
+/// A publication on its way to one subscription.
+#[derive(Clone, Debug)]
+pub struct Copy {
+    pub publication: Arc<Publication>,
+    pub pattern: Option<Name>,
+}
+
+pub struct Mailbox {
+    pub(super) rights: Arc<Rights>,
+    /// `None` once the subscriber is cut off.
+    backlog: Mutex<Option<Backlog>>,
+    filled: Notify,
+}
+
+#[derive(Default)]
+struct Backlog {
+    copies: VecDeque<Copy>,
+    bytes: usize,
+    behind_since_ms: Option<u64>,
+}
+
+impl Backlog {
+    fn is_too_slow(&mut self, now_ms: u64) -> bool {
+        self.behind_since_ms =
+            (self.bytes > SOFT_LIMIT_BYTES).then(|| self.behind_since_ms.unwrap_or(now_ms));
+        self.bytes > HARD_LIMIT_BYTES
+            || self.behind_since_ms.is_some_and(|since_ms| now_ms >= since_ms + SOFT_LIMIT_MS)
+    }
+}
+
+impl Mailbox {
+    pub(super) fn new(rights: Arc<Rights>) -> Self {
+        Self { rights, backlog: Mutex::new(Some(Backlog::default())), filled: Notify::new() }
+    }
+
+    /// Returns whether the subscriber is still there to get it.
+    pub(super) fn put(&self, copy: Copy, now_ms: u64) -> bool {
+        let mut guard = self.backlog.lock();
+        let Some(backlog) = &mut *guard else { return false };
+        if backlog.copies.is_empty() {
+            self.filled.notify_one();
+        }
+        backlog.bytes += copy.publication.bytes;
+        backlog.copies.push_back(copy);
+        guard.take_if(|backlog| backlog.is_too_slow(now_ms)).is_none()
+    }
+
+    /// Completes once `take` has copies or an error to give. It is safe to cancel.
+    pub async fn filled(&self) {
+        while self.backlog.lock().as_ref().is_some_and(|backlog| backlog.copies.is_empty()) {
+            self.filled.notified().await;
+        }
+    }
+
+    /// The oldest copies, until they reach `max_bytes`.
+    pub fn take(&self, max_bytes: usize, now_ms: u64) -> Result<Vec<Copy>> {
+        let mut guard = self.backlog.lock();
+        guard.take_if(|backlog| backlog.is_too_slow(now_ms));
+        let Some(backlog) = &mut *guard else {
+            return Err(Reason::SlowSubscriber.because(
+                "this subscriber fell 32 MiB behind, or 8 MiB for 60 s, and was cut off; read faster, \
+                 or use a stream, which keeps what is not yet read",
+            ));
+        };
+        let (mut taken, keep_bytes) = (Vec::new(), backlog.bytes.saturating_sub(max_bytes));
+        while backlog.bytes > keep_bytes
+            && let Some(copy) = backlog.copies.pop_front()
+        {
+            backlog.bytes -= copy.publication.bytes;
+            taken.push(copy);
+        }
+        backlog.is_too_slow(now_ms);
+        Ok(taken)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn put_mib(mailbox: &Mailbox, count: usize, now_ms: u64) -> bool {
+        let publication = Publication::new(b"c", false, &[&vec![0; 1 << 20][..]]);
+        (0..count)
+            .all(|_| mailbox.put(Copy { publication: publication.clone(), pattern: None }, now_ms))
+    }
+
+    #[test]
+    fn a_subscriber_is_cut_off_at_32_mib() {
+        let mailbox = Mailbox::new(Arc::new(Rights::All));
+        assert!(put_mib(&mailbox, 31, 0));
+        assert!(!put_mib(&mailbox, 1, 0));
+        assert_eq!(mailbox.take(1, 0).unwrap_err().reason, Reason::SlowSubscriber);
+    }
+
+    #[test]
+    fn a_subscriber_is_cut_off_after_a_whole_minute_over_8_mib() {
+        let mailbox = Mailbox::new(Arc::new(Rights::All));
+        assert!(put_mib(&mailbox, 9, 0));
+        assert_eq!(mailbox.take(3 << 20, 59_999).unwrap().len(), 3);
+        assert!(put_mib(&mailbox, 3, 60_000), "catching up starts the minute again");
+        assert!(put_mib(&mailbox, 1, 119_999));
+        assert!(!put_mib(&mailbox, 1, 120_000));
+    }
+}
