@@ -1,4 +1,19 @@
-//! A durable message broker.
+//! A durable message broker: lists, delayed sets, streams and pub/sub.
+//!
+//! The library gives Rust programs the gRPC clients in [`proto`], and a [`Server`] to run in their
+//! own process, as in a test.
 
+#![allow(dead_code)]
+
+mod broker;
+#[doc(hidden)]
 pub mod cli;
+mod grpc;
+mod model;
 pub mod proto;
+mod server;
+mod state;
+mod storage;
+
+pub use model::{Error, Reason};
+pub use server::{Config, Server};

@@ -16,6 +16,7 @@ mod list;
 mod output;
 mod policy;
 mod pubsub;
+mod serve;
 mod stream;
 mod transact;
 mod work;
@@ -42,6 +43,8 @@ struct Cli {
 /// Commands listed here start whatever runtime they need.
 #[derive(Subcommand)]
 enum Command {
+    /// Run the broker
+    Serve(serve::Args),
     #[command(flatten)]
     Remote(Box<Remote>),
     /// Measure a broker under load
@@ -101,8 +104,10 @@ pub fn main() -> ExitCode {
 
 impl Cli {
     fn run(self) -> Result<()> {
+        let json = self.output.json;
         let out = Output::new(self.output);
         match self.command {
+            Command::Serve(args) => args.run(json),
             Command::Remote(command) => {
                 // The connection has a thread of its own, so it stays alive while this one is
                 // blocked on stdin or stdout.

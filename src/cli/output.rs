@@ -26,7 +26,7 @@ use crate::proto::{self, Message, field, message};
 pub struct Options {
     /// Print one JSON object a line
     #[arg(long, global = true)]
-    json: bool,
+    pub json: bool,
     /// In a pipe, print no newline after a body
     #[arg(long, global = true, conflicts_with = "json")]
     raw: bool,

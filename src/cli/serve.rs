@@ -1,0 +1,61 @@
+//! `stowq serve`.
+
+use std::io::IsTerminal;
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+use crate::server::{Config, Server};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    config: Config,
+    /// Which log lines to write to stderr, such as `warn` or `stowq=debug`
+    #[arg(long, env = "STOWQ_LOG", value_name = "FILTER", default_value = "warn,stowq=info")]
+    log: String,
+}
+
+impl Args {
+    /// With `json`, each log line is an object.
+    pub fn run(self, json: bool) -> Result<()> {
+        let logs = tracing_subscriber::fmt()
+            .with_env_filter(EnvFilter::try_new(&self.log)?)
+            .with_writer(std::io::stderr);
+        if json {
+            logs.json().init()
+        } else {
+            logs.with_ansi(std::io::stderr().is_terminal()).init()
+        }
+
+        // Every segment and every connection is an open file.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+
+        // One core is left to the commit thread, which every reply waits for.
+        let workers = std::thread::available_parallelism()?.get().saturating_sub(1).max(1);
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(workers)
+            .enable_all()
+            .build()?
+            .block_on(serve(self.config))
+    }
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let data_dir = config.data_dir.clone();
+    let server = Server::start(config).await?;
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), ?data_dir, "serving");
+    println!("stowq ready grpc={}", server.grpc_address());
+    tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        () = server.halted() => {}
+    }
+    tracing::info!("stopping");
+    Ok(server.stop().await?)
+}

@@ -1,0 +1,6 @@
+//! Tests of the real binary, through its interfaces. They share one executable and one harness.
+
+#![allow(dead_code)]
+
+mod grpc;
+mod harness;
