@@ -2,5 +2,6 @@
 
 #![allow(dead_code)]
 
+mod cli;
 mod grpc;
 mod harness;
