@@ -12,6 +12,8 @@ mod grpc;
 mod model;
 pub mod proto;
 mod server;
+#[cfg(test)]
+mod sim;
 mod state;
 mod storage;
 

@@ -97,7 +97,7 @@ impl Engine {
     }
 
     /// Writes and syncs `frame`, and only then lets out what waited for it.
-    pub(super) fn finish_commit(&self, frame: Arc<Sealed>) -> Result<()> {
+    pub fn finish_commit(&self, frame: Arc<Sealed>) -> Result<()> {
         self.log
             .write(&frame)
             .map_err(|error| self.halt(Error::in_file("writing the log")(error)))?;
@@ -136,5 +136,30 @@ impl Engine {
     pub(super) fn stop_commits(&self) {
         self.core.lock().commit.stopping = true;
         self.commit_wanted.notify_one();
+    }
+}
+
+/// For a test that stands in for the commit thread.
+#[cfg(test)]
+impl Engine {
+    /// One turn of the thread's loop. Says whether there is more to do at this instant.
+    pub fn commit_once(&self) -> Result<bool> {
+        match self.next_frame()? {
+            Some(frame) => self.finish_commit(frame).map(|()| true),
+            None => Ok(self.next_deadline_ms() <= self.now_ms()),
+        }
+    }
+
+    pub fn next_frame(&self) -> Result<Option<Arc<Sealed>>> {
+        self.begin_commit(&mut self.core.lock())
+    }
+
+    pub fn next_deadline_ms(&self) -> u64 {
+        self.core.lock().next_deadline_ms()
+    }
+
+    /// Reads durable payloads with no pin.
+    pub fn read_now(&self, locations: &[crate::model::Location]) -> Result<Vec<super::Payload>> {
+        self.log.read(locations)
     }
 }

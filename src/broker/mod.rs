@@ -19,11 +19,15 @@ use std::{ops::Deref, path::Path, sync::Arc, thread, time::Duration};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use self::{engine::SystemClock, upkeep::Upkeep, waiters::WaiterId};
+use self::engine::SystemClock;
+#[cfg(test)]
+pub use self::{engine::Clock, upkeep::Next};
 pub use self::{
     engine::{Config, Engine, Pending},
     payloads::Payloads,
+    upkeep::Upkeep,
     visit::Visit,
+    waiters::WaiterId,
 };
 pub use crate::storage::{Payload, SpaceConfig};
 use crate::{

@@ -142,7 +142,7 @@ impl<'a> Visit<'a> {
     }
 
     /// Runs `attempt`, and keeps it as a waiter if it wants something. Its answer comes either way.
-    pub(super) fn wait<T: Send + 'static>(
+    pub fn wait<T: Send + 'static>(
         &mut self,
         mut attempt: impl FnMut(&mut Txn) -> Result<T> + Send + 'static,
     ) -> (Option<WaiterId>, oneshot::Receiver<Pending<Result<T>>>) {
@@ -162,13 +162,13 @@ impl<'a> Visit<'a> {
     }
 
     /// Answers a waiter with whatever it can have now.
-    pub(super) fn give_up(&mut self, id: WaiterId) {
+    pub fn give_up(&mut self, id: WaiterId) {
         self.waiters.wake_those_behind(id);
         self.run_waiter(id, false);
     }
 
     /// Drops a waiter unanswered.
-    pub(super) fn withdraw(&mut self, id: WaiterId) {
+    pub fn withdraw(&mut self, id: WaiterId) {
         self.waiters.wake_those_behind(id);
         self.waiters.remove(id);
     }
