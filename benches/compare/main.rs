@@ -68,7 +68,7 @@ struct Options {
     /// Be the bare server, with its file in this directory
     #[arg(long, hide = true)]
     serve_bare: Option<PathBuf>,
-    /// Cargo passes this
+    /// `cargo bench` passes this, and `cargo test --all-targets` does not
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -137,6 +137,10 @@ fn main() -> Result<()> {
     let mut options = Options::parse();
     if let Some(dir) = &options.serve_bare {
         return bare::serve(dir);
+    }
+    if !options.bench {
+        eprintln!("not measuring: run `cargo bench`, or give --bench");
+        return Ok(());
     }
     if options.quick {
         (options.rounds, options.sustain) = (1, options.duration);

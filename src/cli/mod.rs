@@ -21,7 +21,7 @@ mod stream;
 mod transact;
 mod work;
 
-use std::{io, process::ExitCode};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -105,7 +105,7 @@ pub fn main() -> ExitCode {
 impl Cli {
     fn run(self) -> Result<()> {
         let json = self.output.json;
-        let out = Output::new(self.output);
+        let mut out = Output::new(self.output);
         match self.command {
             Command::Serve(args) => args.run(json),
             Command::Remote(command) => {
@@ -119,7 +119,7 @@ impl Cli {
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "stowq", &mut script);
-                Ok(io::Write::write_all(&mut io::stdout(), &script)?)
+                out.line(String::from_utf8(script)?)
             }
         }
     }
