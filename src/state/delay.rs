@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{
-    Effect, MessageId, MessageState, Need, Txn,
+    Effect, MessageId, MessageState, Need, Receipt, Txn,
     effect::{Holder, Patch},
     fact::{Fact, FactId, Kind, Member, Number, Shape},
     store::SortedSet,
@@ -59,7 +59,7 @@ impl Txn<'_> {
         keep_existing: bool,
     ) -> Result<Vec<String>> {
         let found = self.key_number(key, Right::Produce, Kind::SortedSet)?;
-        self.mode.tally(key, Kind::SortedSet)?;
+        self.mode.tally(key, Kind::SortedSet);
         let mut bytes =
             self.limits().check_messages(items.iter().filter_map(|item| item.message))?;
         for item in items {
@@ -130,10 +130,16 @@ impl Txn<'_> {
         ids: &[impl AsRef<str>],
     ) -> Result<Vec<(usize, MessageState)>> {
         let found = self.key_number(key, Right::Produce, Kind::SortedSet)?;
-        self.mode.tally(key, Kind::SortedSet)?;
         self.claim(Reserve::Consumer, ids.len(), ids.iter().map(|id| id.as_ref().len()).sum())?;
         let mut cancelled = Vec::new();
-        let Some(set) = found.filter(|_| !self.is_rehearsal()) else { return Ok(cancelled) };
+        let Some(set) = found else { return Ok(cancelled) };
+        if self.is_rehearsal() {
+            for id in ids.iter().map(AsRef::as_ref) {
+                let rows = self.rows_with_id(set, MessageId::span_of_member(id), id);
+                rows.iter().for_each(|row| self.mode.use_up(Receipt::of(row)));
+            }
+            return Ok(cancelled);
+        }
         for (which, id) in ids.iter().map(AsRef::as_ref).enumerate() {
             let member = self
                 .facts()

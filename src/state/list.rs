@@ -39,7 +39,7 @@ impl Txn<'_> {
         list: Option<Number>,
         count: u64,
     ) -> Result<u64> {
-        let added = self.mode.tally(key, Kind::List)?.map_or(count, |tally| {
+        let added = self.mode.tally(key, Kind::List).map_or(count, |tally| {
             tally.pushed += count;
             tally.pushed
         });

@@ -98,7 +98,7 @@ impl Txn<'_> {
         if messages.is_empty() {
             return Ok(tally.last_id);
         }
-        let rehearsed = self.mode.tally(key, Kind::Stream)?;
+        let rehearsed = self.mode.tally(key, Kind::Stream);
         let after = rehearsed.as_ref().map_or(tally.last_id, |key| key.last_id.max(tally.last_id));
         let (first, last) = id.resolve(after, messages.len(), self.now_ms)?;
         if let Some(key) = rehearsed {

@@ -6,7 +6,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Receipt, Txn, fact::Kind, txn::wrong_type};
+use super::{Receipt, Txn, fact::Kind};
 use crate::model::{Name, Position, Result};
 
 pub(super) enum Mode {
@@ -18,8 +18,8 @@ pub(super) enum Mode {
 #[derive(Default)]
 pub(super) struct Tally {
     keys: HashMap<Name, KeyTally>,
-    /// Receipts that an ack or a nack would have used up.
-    pub settled: HashSet<Receipt>,
+    /// Receipts that an ack, a nack or a cancel would have made stale.
+    used_up: HashSet<Receipt>,
     claimed_bytes: usize,
 }
 
@@ -47,13 +47,27 @@ impl Mode {
     }
 
     /// In a rehearsal, the tally of a key that would be written as a `kind`.
-    pub fn tally(&mut self, name: &[u8], kind: Kind) -> Result<Option<&mut KeyTally>> {
-        let Self::Rehearsal(tally) = self else { return Ok(None) };
+    pub fn tally(&mut self, name: &[u8], kind: Kind) -> Option<&mut KeyTally> {
+        let Self::Rehearsal(tally) = self else { return None };
         let new = KeyTally { kind, pushed: 0, last_id: Position::MIN };
-        match tally.keys.entry(Name::new(name)).or_insert(new) {
-            key if key.kind == kind => Ok(Some(key)),
-            key => Err(wrong_type(name, key.kind, kind)),
+        Some(tally.keys.entry(Name::new(name)).or_insert(new))
+    }
+
+    /// In a rehearsal, the type that an earlier operation would have given the key.
+    pub fn rehearsed_kind(&self, name: &[u8]) -> Option<Kind> {
+        let Self::Rehearsal(tally) = self else { return None };
+        Some(tally.keys.get(name)?.kind)
+    }
+
+    /// In a rehearsal, notes that `receipt` would stop working.
+    pub fn use_up(&mut self, receipt: Receipt) {
+        if let Self::Rehearsal(tally) = self {
+            tally.used_up.insert(receipt);
         }
+    }
+
+    pub fn has_used_up(&self, receipt: &Receipt) -> bool {
+        matches!(self, Self::Rehearsal(tally) if tally.used_up.contains(receipt))
     }
 }
 

@@ -77,6 +77,8 @@ impl<'a> Txn<'a> {
         rights: Arc<Rights>,
         now_ms: u64,
     ) -> Self {
+        // A clock that is set back to before the start must not lengthen every later lease.
+        state.started_ms = state.started_ms.min(now_ms);
         Self {
             state,
             journal,
@@ -125,9 +127,10 @@ impl<'a> Txn<'a> {
     pub(super) fn key(&self, name: &[u8], right: Right, kind: Kind) -> Result<Option<&Key>> {
         self.rights.check(right, name)?;
         Limits::check_name("key", name)?;
-        match self.facts().key(name) {
-            Some(key) if key.kind() != kind => Err(wrong_type(name, key.kind(), kind)),
-            key => Ok(key),
+        let key = self.facts().key(name);
+        match key.map(Key::kind).or_else(|| self.mode.rehearsed_kind(name)) {
+            Some(is) if is != kind => Err(wrong_type(name, is, kind)),
+            _ => Ok(key),
         }
     }
 

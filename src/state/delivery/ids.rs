@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     model::{Name, Position, Quoted, Reason, Result, Span},
-    state::{Kind, Number, store::id_of},
+    state::{Kind, Number, fact::Row, store::id_of},
 };
 
 /// A message's id, which is the same on every attempt. It also gives the position of the message's
@@ -73,6 +73,11 @@ pub struct Receipt {
 const MAX_RECEIPT_BYTES: usize = 38;
 
 impl Receipt {
+    /// Of the row's last delivery.
+    pub(in crate::state) fn of(row: &Row) -> Self {
+        Self { table: row.table, position: row.position, token: row.status.token }
+    }
+
     /// Letters, digits, `-` and `_`, beginning with a letter so that it never looks like an option.
     pub fn to_text(self) -> String {
         let mut bytes = [0; MAX_RECEIPT_BYTES];

@@ -158,8 +158,7 @@ impl Txn<'_> {
     pub(super) fn note_overrun(&mut self, number: Number, row: &Row) {
         let sessions = &mut self.state.sessions;
         let Some(session) = sessions.open.get_mut(&number) else { return };
-        let receipt = Receipt { table: row.table, position: row.position, token: row.status.token };
-        if sessions.overruns.insert(receipt, (number, row.size)).is_none() {
+        if sessions.overruns.insert(Receipt::of(row), (number, row.size)).is_none() {
             session.overrun = (session.overrun.0 + 1, session.overrun.1 + u64::from(row.size));
         }
     }

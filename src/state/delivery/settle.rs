@@ -6,7 +6,6 @@ use crate::{
     state::{
         Due, Txn,
         fact::{Lease, Phase, Row, Status},
-        transact::Mode,
     },
     storage::Reserve,
 };
@@ -88,11 +87,7 @@ impl Txn<'_> {
 
     fn rehearse_settling(&mut self, receipts: &[Receipt], uses_up: bool) -> Result<()> {
         for receipt in receipts {
-            let works = self.row_of(receipt).is_some();
-            let Mode::Rehearsal(tally) = &mut self.mode else {
-                unreachable!("this is a rehearsal")
-            };
-            if !works || tally.settled.contains(receipt) {
+            if self.row_of(receipt).is_none() || self.mode.has_used_up(receipt) {
                 // The consumer has been told, so what it overran no longer fills its window.
                 self.forget_overrun(receipt);
                 return Err(Reason::StaleReceipt.because(format!(
@@ -100,7 +95,9 @@ impl Txn<'_> {
                     receipt.to_text()
                 )));
             }
-            tally.settled.extend(uses_up.then_some(*receipt));
+            if uses_up {
+                self.mode.use_up(*receipt);
+            }
         }
         Ok(())
     }
