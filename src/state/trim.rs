@@ -136,10 +136,12 @@ impl Txn<'_> {
             last = Some(entry.position);
             false
         });
-        let Some(last) = last else { return Trimmed::default() };
-        let removed = self.sequences().count(Messages(stream), Position::MIN..=last);
+        let first = self.sequences().end(Messages(stream), End::Left);
+        let Some((first, last)) = first.zip(last) else { return Trimmed::default() };
+        let removed = self.sequences().count(Messages(stream), first..=last);
         let unfinished = self.unfinished_through(stream, last);
-        self.cut_stream(stream, Position::MIN..=last);
+        // Below `first` there may be any number of rows that outlived their entries.
+        self.cut_stream(stream, first..=last);
         self.change_tally(stream, |tally| {
             tally.max_trimmed = last;
             tally.unfinished_removed += unfinished;
