@@ -1,6 +1,6 @@
 //! `DeliveryService`.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use tonic::{Request, Response};
 
@@ -13,7 +13,7 @@ use crate::{
     broker::{Broker, Payloads},
     model::{End, Name, Reason, Result},
     proto::{self, delivery_service_server::DeliveryService},
-    state::{DAMAGED, Delivery, Nack, Receiver, Window},
+    state::{DAMAGED, Delivery, Nack, Receiver, Window, unnamed_consumer},
 };
 
 const DEFAULT_WINDOW: Window = Window { messages: 100, bytes: 16 << 20 };
@@ -27,10 +27,14 @@ fn receiver(
 ) -> Result<Receiver> {
     call.check_count(fallbacks.len())?;
     let sources = [source].into_iter().chain(fallbacks.iter().map(Some)).map(convert::source);
-    let unique = || Name::new(format!("consumer-{:016x}", fastrand::u64(..)));
+    let (mut sources, mut seen) = (sources.collect::<Result<Vec<_>>>()?, HashSet::new());
+    // What is held from a source that is named twice must not fill the window twice.
+    if !fallbacks.is_empty() {
+        sources.retain(|source| seen.insert(source.clone()));
+    }
     Ok(Receiver {
-        sources: sources.collect::<Result<_>>()?,
-        consumer: convert::optional(consumer).map_or_else(unique, Name::new),
+        sources,
+        consumer: convert::optional(consumer).map_or_else(unnamed_consumer, Name::new),
         lease_ms: convert::lease_ms(lease)?,
         session: None,
     })

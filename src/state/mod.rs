@@ -23,7 +23,7 @@ mod txn;
 pub use delay::{Delayed, Due, Schedule};
 pub use delivery::{
     Counts, DAMAGED, Delivery, MessageId, MessageState, Nack, Receipt, Receiver, Selection,
-    SourceDetails, Window,
+    SourceDetails, Window, unnamed_consumer,
 };
 pub use effect::Effect;
 pub use fact::{Kind, Number};

@@ -10,6 +10,20 @@ use crate::{
     storage::Reserve,
 };
 
+const UNNAMED: &str = "unnamed:";
+/// A caller that gives no name gets a new one with every call, so those cannot be kept for long.
+const UNNAMED_EXPIRY_MS: u64 = 5_000;
+
+/// A name for a consumer that gave none.
+pub fn unnamed_consumer() -> Name {
+    Name::new(format!("{UNNAMED}{:016x}", fastrand::u64(..)))
+}
+
+fn expiry_ms(origin: &Origin, name: &[u8]) -> u64 {
+    let most_ms = if name.starts_with(UNNAMED.as_bytes()) { UNNAMED_EXPIRY_MS } else { u64::MAX };
+    origin.policy.consumer_expiry_ms.min(most_ms)
+}
+
 impl Txn<'_> {
     /// Notes that the consumer was seen, and whether it is being `given` messages, creating it if
     /// need be. Unless it `expires` it stays until deleted, as Redis's do.
@@ -32,7 +46,7 @@ impl Txn<'_> {
         });
         consumer.seen_ms = now_ms;
         consumer.active_ms = if given { Some(now_ms) } else { consumer.active_ms };
-        consumer.expires_ms = expires.then_some(now_ms + origin.policy.consumer_expiry_ms);
+        consumer.expires_ms = expires.then_some(now_ms + expiry_ms(origin, name));
         let number = consumer.number;
         if known.as_ref() != Some(&consumer) {
             self.emit(Effect::Put(Fact::Consumer(consumer)));
@@ -47,7 +61,7 @@ impl Txn<'_> {
         }
         let expires_ms = self
             .origin_of(consumer.table)
-            .map(|origin| self.now_ms + origin.policy.consumer_expiry_ms);
+            .map(|origin| self.now_ms + expiry_ms(&origin, &consumer.name));
         self.emit(Effect::Put(Fact::Consumer(Consumer { expires_ms, ..consumer })));
     }
 

@@ -21,6 +21,7 @@ mod rows;
 mod session;
 mod settle;
 
+pub use consumer::unnamed_consumer;
 pub use dead::{DAMAGED, Selection};
 pub use ids::{MessageId, Receipt};
 pub use inspect::{Counts, MessageState, SourceDetails};
