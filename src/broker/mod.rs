@@ -114,20 +114,29 @@ impl Broker {
         if timeout.is_zero() {
             return self.run(rights, |visit| attempt(visit)).await;
         }
+        // A stream that always has something to send would otherwise never end.
+        if self.closing.is_cancelled() {
+            return Err(shutting_down());
+        }
         let (waiter, mut answer) =
             self.submit(rights, |visit| visit.wait(attempt)).await?.into_inner();
         let mut parked = Parked { broker: self, waiter };
+        // The waiter may be served at any moment until it is removed under the lock, so only
+        // after that does the lack of an answer mean that it did nothing.
         let pending = tokio::select! {
             biased;
-            pending = &mut answer => pending,
-            stopped = self.stopping() => answer.try_recv().map_err(|_| stopped).map(Ok)?,
+            pending = &mut answer => pending.ok(),
+            _ = self.stopping() => {
+                parked.leave(|visit, waiter| visit.withdraw(waiter));
+                answer.try_recv().ok()
+            }
             () = tokio::time::sleep(timeout) => {
-                self.visit(rights, |visit| waiter.map(|waiter| visit.give_up(waiter)))?.into_inner();
-                answer.await
+                parked.leave(|visit, waiter| visit.give_up(waiter));
+                answer.try_recv().ok()
             }
         };
         parked.waiter = None;
-        let (result, payloads) = self.durable(pending.map_err(|_| shutting_down())?).await?;
+        let (result, payloads) = self.durable(pending.ok_or_else(shutting_down)?).await?;
         Ok((result?, payloads))
     }
 
@@ -218,10 +227,16 @@ struct Parked<'a> {
     waiter: Option<WaiterId>,
 }
 
+impl Parked<'_> {
+    fn leave(&mut self, how: impl FnOnce(&mut Visit, WaiterId)) {
+        if let Some(waiter) = self.waiter.take() {
+            self.broker.tidy(|visit| how(visit, waiter));
+        }
+    }
+}
+
 impl Drop for Parked<'_> {
     fn drop(&mut self) {
-        if let Some(waiter) = self.waiter {
-            self.broker.tidy(|visit| visit.withdraw(waiter));
-        }
+        self.leave(|visit, waiter| visit.withdraw(waiter));
     }
 }

@@ -39,8 +39,8 @@ impl ReplySource for Subscribe {
         if self.copies.is_empty() {
             tokio::select! {
                 biased;
-                _ = tokio::time::timeout(HEARTBEAT, self.subscriber.mailbox.filled()) => {}
                 stopped = call.broker.stopping() => return Err(stopped),
+                _ = tokio::time::timeout(HEARTBEAT, self.subscriber.mailbox.filled()) => {}
             }
             self.copies = self.subscriber.mailbox.take(BATCH_BYTES, call.broker.now_ms())?.into();
         }
