@@ -22,6 +22,9 @@ use crate::{
     state::Txn,
 };
 
+/// A reply must stay under 4 MiB, so its errors past this much text have only a code and a reason.
+const MAX_SENTENCE_BYTES: usize = 128 << 10;
+
 /// Evaluates `$write` with `$request` bound to the operation's [`Write`] and `$wrap` to the variant
 /// for its response, or `$publish` for a publish.
 macro_rules! dispatch {
@@ -92,9 +95,15 @@ async fn submit(
 ) -> Result<(Pending<proto::PipelineResponse>, usize)> {
     let count = check(call, &request.operations)?;
     let run = |visit: &mut Visit| {
+        let mut sentence_bytes = 0;
         let results = request.operations.iter().map(|operation| {
-            let outcome =
-                apply(operation, visit).unwrap_or_else(|error| Outcome::Error(error.into()));
+            let outcome = apply(operation, visit).unwrap_or_else(|mut error| {
+                sentence_bytes += error.message.len();
+                if sentence_bytes > MAX_SENTENCE_BYTES {
+                    error.message.clear();
+                }
+                Outcome::Error(error.into())
+            });
             visit.commit();
             OperationResult { response: Some(outcome) }
         });
@@ -141,8 +150,8 @@ impl BatchService for Api {
             let mut next = async || -> Result<Option<_>, Status> {
                 let request = tokio::select! {
                     biased;
-                    request = requests.message() => request?,
                     stopped = call.broker.stopping() => Err(stopped)?,
+                    request = requests.message() => request?,
                 };
                 let Some(request) = request else { return Ok(None) };
                 let (pending, count) = submit(&call, request).await?;

@@ -75,10 +75,9 @@ pub async fn with_payloads<T>(
 /// A name that the request must give.
 pub fn required<'a>(what: &str, name: &'a str) -> Result<&'a [u8]> {
     if name.is_empty() {
-        invalid(format!("the request has no {what}; give one"))
-    } else {
-        Ok(name.as_bytes())
+        return invalid(format!("the request has no {what}; give one"));
     }
+    Limits::check_name(what, name.as_bytes()).map(|()| name.as_bytes())
 }
 
 pub fn key(name: &str) -> Result<&[u8]> {
@@ -98,7 +97,7 @@ pub fn source(source: Option<&proto::Source>) -> Result<Source> {
     let (name, group) = source.map_or(("", ""), |source| (&*source.key, &*source.group));
     Ok(Source {
         key: Name::new(required("source key", name)?),
-        group: optional(group).map(Name::new),
+        group: optional(group).map(|group| required("group", group).map(Name::new)).transpose()?,
     })
 }
 

@@ -23,7 +23,8 @@ impl ListService for Api {
     async fn pop(&self, request: Request<proto::PopRequest>) -> Reply<proto::PopResponse> {
         let (call, request) = self.begin(request)?;
         call.check_count(request.keys.len())?;
-        convert::key(request.keys.iter().min().map_or("", |key| key))?;
+        convert::key(request.keys.first().map_or("", |key| key))?;
+        request.keys.iter().try_for_each(|key| convert::key(key).map(drop))?;
         let (end, budget) = (convert::end(request.end)?, call.budget(request.max, 1));
         let keys = Arc::new(request.keys);
         let asked = keys.clone();

@@ -61,8 +61,9 @@ pub fn check_id_bytes(bytes: usize) -> Result<()> {
     if bytes <= MAX_ID_BYTES {
         return Ok(());
     }
-    Err(Reason::LimitExceeded
-        .because(format!("the call has {bytes} bytes of ids and the limit is 3 MiB; split it")))
+    Err(Reason::LimitExceeded.because(format!(
+        "the reply could have {bytes} bytes of ids and the limit is 3 MiB; split the call"
+    )))
 }
 
 impl Api {
@@ -159,12 +160,14 @@ impl Write for proto::CancelRequest {
         self.ids.len()
     }
 
+    /// An id comes back once for each of the five states that it is found in.
     fn id_bytes(&self) -> usize {
-        self.ids.iter().map(String::len).sum()
+        5 * self.ids.iter().map(String::len).sum::<usize>()
     }
 
     fn apply(&self, txn: &mut Txn) -> Result<Self::Response> {
         let mut found = txn.cancel(convert::key(&self.key)?, &self.ids)?;
+        found.sort_unstable_by_key(|(which, state)| (*which, *state as u8));
         found.dedup();
         let cancelled = found.into_iter().map(|(which, state)| proto::Cancelled {
             id: self.ids[which].clone(),
