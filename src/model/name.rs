@@ -1,16 +1,37 @@
 //! Names of keys, groups, consumers, channels and members.
 
-use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
+use std::{
+    borrow::Borrow,
+    cmp::Ordering,
+    fmt,
+    hash::{Hash, Hasher},
+    ops::Deref,
+    sync::Arc,
+};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Immutable bytes that are cheap to clone. gRPC names are UTF-8; Redis names need not be.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(Arc<[u8]>);
+#[derive(Clone)]
+pub struct Name(Repr);
+
+/// Most names are short, and are then copied and compared without following a pointer.
+#[derive(Clone)]
+enum Repr {
+    Inline(u8, [u8; INLINE_BYTES]),
+    Shared(Arc<[u8]>),
+}
+
+const INLINE_BYTES: usize = 22;
 
 impl Name {
     pub fn new(bytes: impl AsRef<[u8]>) -> Self {
-        Self(bytes.as_ref().into())
+        let (bytes, mut inline) = (bytes.as_ref(), [0; INLINE_BYTES]);
+        let Some(used) = inline.get_mut(..bytes.len()) else {
+            return Self(Repr::Shared(bytes.into()));
+        };
+        used.copy_from_slice(bytes);
+        Self(Repr::Inline(bytes.len() as u8, inline))
     }
 
     pub fn to_text(&self) -> String {
@@ -22,7 +43,42 @@ impl Deref for Name {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Repr::Inline(len, bytes) => &bytes[..usize::from(*len)],
+            Repr::Shared(bytes) => bytes,
+        }
+    }
+}
+
+impl Default for Name {
+    fn default() -> Self {
+        Self::new([])
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl Eq for Name {}
+
+impl PartialOrd for Name {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Name {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (**self).cmp(other)
+    }
+}
+
+impl Hash for Name {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (**self).hash(hasher);
     }
 }
 

@@ -1,6 +1,6 @@
 //! An ordered set that also finds items by rank: a B-tree whose nodes count their items.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 const MAX_ITEMS: usize = 64;
 const MAX_CHILDREN: usize = 64;
@@ -105,23 +105,27 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
 
     /// The items whose ranks are in `ranks`.
     pub fn range(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = &T> {
-        (ranks.start..ranks.end.min(self.len())).map(|rank| self.nth(rank))
+        Items {
+            root: self,
+            front: [].iter(),
+            between: ranks.start..ranks.end.min(self.len()),
+            back: [].iter(),
+        }
     }
 
-    fn nth(&self, mut rank: usize) -> &T {
-        match self {
-            Self::Leaf(items) => &items[rank],
-            Self::Inner(children) => {
-                let child = children.iter().find(|child| match rank.checked_sub(child.len) {
-                    Some(rest) => {
-                        rank = rest;
-                        false
-                    }
-                    None => true,
-                });
-                child.expect("the rank is below the length").node.nth(rank)
+    /// The leaf that holds the item of `rank`, and where it is in that leaf.
+    fn leaf(&self, mut rank: usize) -> (&[T], usize) {
+        let children = match self {
+            Self::Leaf(items) => return (items, rank),
+            Self::Inner(children) => children,
+        };
+        for child in children {
+            match rank.checked_sub(child.len) {
+                Some(rest) => rank = rest,
+                None => return child.node.leaf(rank),
             }
         }
+        unreachable!("the rank is below the length")
     }
 
     /// Frees its nodes as it goes, so that a huge set can be dropped a little at a time.
@@ -132,6 +136,39 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
                 Box::new(children.into_iter().flat_map(|child| child.node.into_items()))
             }
         }
+    }
+}
+
+/// Walks a range from either end, descending once for each leaf.
+struct Items<'a, T> {
+    root: &'a Ranked<T>,
+    front: slice::Iter<'a, T>,
+    /// The ranks that are in neither `front` nor `back`.
+    between: Range<usize>,
+    back: slice::Iter<'a, T>,
+}
+
+impl<'a, T: Ord + Clone + Send + 'static> Iterator for Items<'a, T> {
+    type Item = &'a T;
+
+    fn next(&mut self) -> Option<&'a T> {
+        if self.front.len() == 0 && !self.between.is_empty() {
+            let (leaf, at) = self.root.leaf(self.between.start);
+            self.front = leaf[at..leaf.len().min(at + self.between.len())].iter();
+            self.between.start += self.front.len();
+        }
+        self.front.next().or_else(|| self.back.next())
+    }
+}
+
+impl<T: Ord + Clone + Send + 'static> DoubleEndedIterator for Items<'_, T> {
+    fn next_back(&mut self) -> Option<Self::Item> {
+        if self.back.len() == 0 && !self.between.is_empty() {
+            let (leaf, at) = self.root.leaf(self.between.end - 1);
+            self.back = leaf[(at + 1).saturating_sub(self.between.len())..=at].iter();
+            self.between.end -= self.back.len();
+        }
+        self.back.next_back().or_else(|| self.front.next_back())
     }
 }
 
@@ -148,7 +185,9 @@ mod tests {
             let item = rng.u32(..100_000);
             let at = sorted.partition_point(|other| *other < item);
             assert_eq!(ranked.partition_point(&|other| *other < item), at);
-            assert!(ranked.range(at..at + 3).eq(sorted[at..].iter().take(3)));
+            let expected = sorted[at..].iter().take(step % 80);
+            assert!(ranked.range(at..at + step % 80).eq(expected.clone()));
+            assert!(ranked.range(at..at + step % 80).rev().eq(expected.rev()));
             if growing && sorted.get(at) != Some(&item) {
                 sorted.insert(at, item);
                 ranked.insert(item);
