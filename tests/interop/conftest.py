@@ -2,16 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import pytest
 
-from processes import Arg, Redis, Stowq
+from processes import Arg, Program, Redis, Stowq
 
 
 @pytest.fixture
 def cleanup() -> Iterator[ExitStack]:
     with ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def start(cleanup: ExitStack) -> Callable[..., Program]:
+    """Starts any program; options go to `Popen`."""
+
+    def start(*command: Arg, **options: Any) -> Program:
+        program = Program(*command, **options)
+        cleanup.callback(program.kill)
+        return program
+
+    return start
 
 
 @pytest.fixture
@@ -51,3 +64,10 @@ def stowq(start_stowq: Callable[..., Stowq]) -> Stowq:
 @pytest.fixture
 def real_redis(start_redis: Callable[..., Redis]) -> Redis:
     return start_redis()
+
+
+@pytest.fixture(params=["stowq", "real_redis"])
+def redis_server(request: pytest.FixtureRequest) -> Stowq | Redis:
+    """Each server that speaks the Redis protocol, in turn."""
+    server: Stowq | Redis = request.getfixturevalue(request.param)
+    return server

@@ -1,7 +1,9 @@
 """The programs that the tests start. One that is missing fails the test; nothing is skipped."""
 
+import json
 import os
 import random
+import signal
 import socket
 import subprocess
 import time
@@ -48,6 +50,47 @@ def private_host() -> str:
     return "127." + ".".join(str(random.SystemRandom().randint(1, 254)) for _ in range(3))
 
 
+class Program:
+    """A program that runs beside the test, which reads its stdout a line at a time."""
+
+    def __init__(self, *command: Arg, **options: Any) -> None:
+        options.setdefault("env", environment())
+        words, pipe = [str(word) for word in command], subprocess.PIPE
+        self.process = subprocess.Popen(words, stdin=pipe, stdout=pipe, text=True, **options)
+        assert self.process.stdin and self.process.stdout
+        self._stdin, self._stdout = self.process.stdin, self.process.stdout
+
+    def write(self, text: str) -> None:
+        self._stdin.write(text)
+        self._stdin.flush()
+
+    def line(self) -> str:
+        line: str = self._stdout.readline()
+        assert line, f"{self.process.args!r} ended with {self.process.wait()}"
+        return line.removesuffix("\n")
+
+    def expect(self, line: str) -> None:
+        """Reads up to this line."""
+        while self.line() != line:
+            pass
+
+    def rest(self) -> list[str]:
+        return list(self._stdout.read().splitlines())
+
+    def finish(self) -> int:
+        """Ends its input, and gives its exit code."""
+        self._stdin.close()
+        return self.process.wait()
+
+    def stop(self, number: signal.Signals = signal.SIGTERM) -> int:
+        self.process.send_signal(number)
+        return self.process.wait()
+
+    def kill(self) -> None:
+        with self.process:
+            self.process.kill()
+
+
 class Stowq:
     """A `stowq serve` process with every listener on. It keeps its ports across restarts."""
 
@@ -62,6 +105,11 @@ class Stowq:
     def address(self, listener: str = "grpc") -> str:
         """HOST:PORT of the listener `grpc`, `redis` or `http`."""
         return f"{self.host}:{self.ports[listener]}"
+
+    @property
+    def port(self) -> int:
+        """Of the Redis listener."""
+        return self.ports["redis"]
 
     def restart(self) -> None:
         """Kills the broker if it is running, starts it, and waits until it is ready."""
@@ -102,9 +150,13 @@ class Stowq:
         env = environment(STOWQ_SERVER=self.address())
         return run(STOWQ, *args, stdin=stdin, check=check, env=env)
 
+    def counts(self, key: str) -> Any:
+        """How many messages of the key's first source are in each state."""
+        return json.loads(self.cli("key", "describe", key, "--json"))["sources"][0]["counts"]
+
     def client(self, **options: Any) -> redis.Redis:
         """redis-py on the Redis listener."""
-        return redis.Redis(self.host, self.ports["redis"], **options)
+        return redis.Redis(self.host, self.port, **options)
 
 
 class Redis:
