@@ -2,7 +2,7 @@
 
 use std::{
     sync::{Arc, atomic::Ordering},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::engine::{Core, Engine};
@@ -98,6 +98,7 @@ impl Engine {
 
     /// Writes and syncs `frame`, and only then lets out what waited for it.
     pub fn finish_commit(&self, frame: Arc<Sealed>) -> Result<()> {
+        let began = Instant::now();
         self.log
             .write(&frame)
             .map_err(|error| self.halt(Error::in_file("writing the log")(error)))?;
@@ -105,6 +106,7 @@ impl Engine {
         self.pubsub.release_through(index, self.now_ms());
         self.durable.store(index, Ordering::SeqCst);
         self.synced[index as usize % 2].notify_waiters();
+        self.meters.lock().record_sync(frame.bytes.len(), began.elapsed());
         Ok(())
     }
 

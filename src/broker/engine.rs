@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::{
-    Payloads, Visit, commit::CommitState, pubsub::PubSub, recovery, shutting_down,
+    Payloads, Visit, commit::CommitState, metrics::Meters, pubsub::PubSub, recovery, shutting_down,
     upkeep::UpkeepState, waiters::Waiters,
 };
 use crate::{
@@ -66,16 +66,6 @@ impl<T> Pending<T> {
     }
 }
 
-/// The broker at a glance.
-#[derive(Clone, Copy, Debug)]
-pub struct Status {
-    pub uptime_ms: u64,
-    pub keys: usize,
-    pub log_bytes: u64,
-    pub live_bytes: u64,
-    pub disk_full: bool,
-}
-
 /// All that is behind the lock.
 pub(super) struct Core {
     pub state: State,
@@ -94,7 +84,8 @@ pub struct Engine {
     pub(super) log: Arc<Log>,
     pub(super) index: Arc<Index>,
     clock: Arc<dyn Clock>,
-    started_ms: u64,
+    pub(super) started_ms: u64,
+    pub(super) meters: Mutex<Meters>,
     pub limits: Limits,
     pub pubsub: PubSub,
     pub(super) own_rights: Arc<Rights>,
@@ -137,6 +128,7 @@ impl Engine {
             index,
             clock,
             started_ms,
+            meters: Mutex::default(),
             limits: config.limits,
             pubsub: PubSub::new(config.limits, durable),
             own_rights: Arc::new(Rights::All),
@@ -274,17 +266,6 @@ impl Engine {
         core.accepting = false;
         self.wake_upkeep(&mut core);
         self.relief.notify_waiters();
-    }
-
-    pub fn status(&self) -> Status {
-        let (mut core, now_ms) = (self.core.lock(), self.now_ms());
-        Status {
-            uptime_ms: now_ms.saturating_sub(self.started_ms),
-            keys: core.state.store.key_count(),
-            log_bytes: core.tail.space.log_bytes,
-            live_bytes: core.state.store.live_bytes(),
-            disk_full: !core.tail.space.holds(Reserve::Producer, now_ms),
-        }
     }
 }
 

@@ -3,9 +3,12 @@
 //! [`Engine`] does all the work in synchronous steps and owns no thread, so a simulation can drive
 //! it. [`Broker`] gives those steps their two threads and the front ends their `async` calls.
 
+mod backup;
 mod checkpoint;
 mod commit;
 mod engine;
+pub mod gate;
+pub mod metrics;
 mod payloads;
 pub mod pubsub;
 mod reclaim;
@@ -20,15 +23,16 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use self::engine::SystemClock;
-#[cfg(test)]
-pub use self::{engine::Clock, upkeep::Next};
 pub use self::{
+    backup::Backup,
     engine::{Config, Engine, Pending},
     payloads::Payloads,
     upkeep::Upkeep,
     visit::Visit,
     waiters::WaiterId,
 };
+#[cfg(test)]
+pub use self::{engine::Clock, upkeep::Next};
 pub use crate::storage::{Payload, SpaceConfig};
 use crate::{
     model::{Error, Location, Message, Name, Quoted, Reason, Result, Rights, Source},
@@ -43,6 +47,7 @@ pub struct Broker {
     closing: CancellationToken,
     /// The upkeep thread, then the commit thread: the order in which they stop.
     threads: Mutex<Option<[thread::JoinHandle<()>; 2]>>,
+    surveyor: tokio::sync::Mutex<metrics::Surveyor>,
 }
 
 impl Deref for Broker {
@@ -55,6 +60,15 @@ impl Deref for Broker {
 
 pub fn shutting_down() -> Error {
     Reason::ShuttingDown.because("the broker is stopping; retry when it is back")
+}
+
+/// Runs `work` where it holds up no connection.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Reason::Io.because(error.to_string()))?
 }
 
 impl Broker {
@@ -73,7 +87,12 @@ impl Broker {
                 .spawn(move || drop(engine.guarded(|| run(&engine))))
         };
         let threads = [spawn("upkeep", Upkeep::run)?, spawn("commit", Engine::run_commits)?];
-        Ok(Self { engine, closing: CancellationToken::new(), threads: Mutex::new(Some(threads)) })
+        Ok(Self {
+            engine,
+            closing: CancellationToken::new(),
+            threads: Mutex::new(Some(threads)),
+            surveyor: Default::default(),
+        })
     }
 
     /// Runs `visit` now, or once the broker has caught up with its writers. Use this rather than

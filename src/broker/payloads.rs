@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
+use super::{blocking, gate::Tab};
 use crate::{
-    model::{Location, Reason, Result},
+    model::{Location, Result},
     storage::{Log, Payload},
 };
 
 /// Reads the payloads that a visit found. No segment that it could have found them in is recycled
 /// while this is held, so drop it promptly.
 #[derive(Clone, Default)]
-pub struct Payloads(Option<Arc<Pin>>);
+pub struct Payloads {
+    pin: Option<Arc<Pin>>,
+    tab: Option<Arc<Tab>>,
+}
 
 struct Pin {
     log: Arc<Log>,
@@ -19,26 +23,33 @@ struct Pin {
 impl Payloads {
     /// A pin that nobody else holds.
     pub(super) fn new(log: Arc<Log>) -> Self {
-        Self(Some(Arc::new(Pin { log })))
+        Self { pin: Some(Arc::new(Pin { log })), tab: None }
+    }
+
+    /// Makes `read` wait until the memory budget has room for what it reads.
+    pub fn charged_to(self, tab: &Arc<Tab>) -> Self {
+        Self { tab: Some(tab.clone()), ..self }
     }
 
     pub(super) fn is_held_by_others(&self) -> bool {
-        self.0.as_ref().is_some_and(|pin| Arc::strong_count(pin) > 1)
+        self.pin.as_ref().is_some_and(|pin| Arc::strong_count(pin) > 1)
     }
 
     fn log(&self) -> &Log {
-        &self.0.as_ref().expect("the pin was not given up").log
+        &self.pin.as_ref().expect("the pin was not given up").log
     }
 
     /// The kernel's page cache is the cache of the recent log: what it holds is read on the spot,
     /// and only what must come from the device goes to another thread.
     pub async fn read(&self, locations: Vec<Location>) -> Result<Vec<Payload>> {
+        if let Some(tab) = &self.tab {
+            tab.reserve(locations.iter().map(|at| at.len as usize).sum()).await;
+        }
         if let Some(payloads) = self.log().read_cached(&locations) {
             return Ok(payloads);
         }
         let pinned = self.clone();
-        let read = tokio::task::spawn_blocking(move || pinned.read_blocking(&locations));
-        read.await.map_err(|error| Reason::Io.because(error.to_string()))?
+        blocking(move || pinned.read_blocking(&locations)).await
     }
 
     /// Like `read`, where some of the messages have no payload.

@@ -184,6 +184,7 @@ impl Reclaim {
         }
         core.tail.seal(engine.now_ms());
         self.copied_bytes += core.tail.written_bytes.saturating_sub(before);
+        engine.meters.lock().restated_bytes = self.copied_bytes;
         Ok(Some(core.tail.observed()))
     }
 
@@ -222,6 +223,7 @@ fn recycle(engine: &Engine, segment: u32) -> io::Result<()> {
         (space.new_name(), space.segment_bytes)
     };
     let (freed_bytes, spare) = engine.log.recycle(segment, name, size)?;
+    engine.meters.lock().reclaimed_bytes += u64::from(freed_bytes);
     let surplus = {
         let space = &mut engine.core.lock().tail.space;
         space.log_bytes -= u64::from(freed_bytes);

@@ -44,7 +44,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the broker
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     #[command(flatten)]
     Remote(Box<Remote>),
     /// Measure a broker under load

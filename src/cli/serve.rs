@@ -46,15 +46,23 @@ impl Args {
 
 async fn serve(config: Config) -> Result<()> {
     let data_dir = config.data_dir.clone();
+    // Before recovery, which a reload must not end.
+    let mut hangup = signal(SignalKind::hangup())?;
     let server = Server::start(config).await?;
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), ?data_dir, "serving");
     println!("stowq ready grpc={}", server.grpc_address());
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-        () = server.halted() => {}
+    loop {
+        tokio::select! {
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            () = server.halted() => break,
+            _ = hangup.recv() => match server.reload() {
+                Ok(()) => tracing::info!("reloaded the tokens and certificates"),
+                Err(error) => tracing::error!(%error, "kept the old tokens and certificates"),
+            },
+        }
     }
     tracing::info!("stopping");
     Ok(server.stop().await?)

@@ -1,13 +1,34 @@
 //! `AdminService`.
 
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
 use tonic::{Request, Response};
 
-use super::{Api, Reply, convert};
+use super::{
+    Api, Reply,
+    call::{Call, Replies, ReplySource},
+    convert,
+};
 use crate::{
-    model::{Name, Position},
+    broker::{
+        Backup,
+        gate::Gate,
+        metrics::{Backlog, Status, Survey},
+    },
+    model::{Error, Name, Position, Reason, Result},
     proto::{self, admin_service_server::AdminService},
     state::{Counts, KeySummary, Kind, SourceDetails},
 };
+
+const BACKUP_PIECE_BYTES: u32 = 256 << 10;
+/// A backup's client may pause for this many times the stall timeout, as it must to sync a file.
+const BACKUP_PATIENCE: u32 = 12;
+
+impl From<Counts> for proto::Counts {
+    fn from(Counts { scheduled, ready, leased, waiting, dead }: Counts) -> Self {
+        Self { scheduled, ready, leased, waiting, dead }
+    }
+}
 
 impl From<KeySummary> for proto::KeySummary {
     fn from(summary: KeySummary) -> Self {
@@ -22,7 +43,6 @@ impl From<KeySummary> for proto::KeySummary {
 
 impl From<SourceDetails> for proto::SourceDetails {
     fn from(source: SourceDetails) -> Self {
-        let Counts { scheduled, ready, leased, waiting, dead } = source.counts;
         let consumers = source.consumers.iter().map(|consumer| proto::ConsumerDetails {
             name: consumer.name.to_text(),
             leased: consumer.leased as u64,
@@ -30,7 +50,7 @@ impl From<SourceDetails> for proto::SourceDetails {
         });
         Self {
             group: source.group.as_ref().map(Name::to_text).unwrap_or_default(),
-            counts: Some(proto::Counts { scheduled, ready, leased, waiting, dead }),
+            counts: Some(source.counts.into()),
             policy: Some(source.policy.into()),
             consumers: consumers.collect(),
             consumer_count: source.consumer_count as u64,
@@ -94,16 +114,106 @@ impl AdminService for Api {
 
     async fn status(&self, request: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
         let (call, _) = self.begin(request)?;
-        let status = call.broker.status();
-        // What it saw must be durable like any other read.
-        call.run(|_| Ok(())).await?;
-        Ok(Response::new(proto::StatusResponse {
-            version: env!("CARGO_PKG_VERSION").into(),
-            uptime: convert::duration(status.uptime_ms),
-            keys: status.keys as u64,
-            log_bytes: status.log_bytes,
-            live_bytes: status.live_bytes,
-            disk_full: status.disk_full,
+        let (status, survey) = call.broker.report(&call.rights).await?;
+        Ok(Response::new(status_reply(&status, &survey, &call.tab().peer.gate)))
+    }
+
+    type BackupStream = Replies<proto::BackupResponse>;
+
+    async fn backup(&self, request: Request<proto::BackupRequest>) -> Reply<Self::BackupStream> {
+        let (call, _) = self.begin(request)?;
+        let backup = call.broker.backup(&call.rights).await?;
+        let first =
+            proto::BackupResponse { total_bytes: backup.total_bytes(), ..Default::default() };
+        let patience = call.tab().peer.gate.config.stall.saturating_mul(BACKUP_PATIENCE);
+        Ok(call.stream(first, BackupSource { backup, patience }))
+    }
+}
+
+struct BackupSource {
+    backup: Backup,
+    patience: Duration,
+}
+
+impl ReplySource for BackupSource {
+    type Reply = proto::BackupResponse;
+
+    async fn next(&mut self, call: &Call) -> Result<Option<Self::Reply>> {
+        call.tab().reserve(BACKUP_PIECE_BYTES as usize).await;
+        let piece = self.backup.read(&call.broker, BACKUP_PIECE_BYTES).await?;
+        Ok(piece.map(|piece| proto::BackupResponse {
+            total_bytes: self.backup.total_bytes(),
+            file: piece.file,
+            file_bytes: piece.file_size.into(),
+            data: piece.bytes.into(),
         }))
+    }
+
+    fn stalled(&self) -> impl Future<Output = Error> + Send {
+        let patience = self.patience;
+        async move {
+            tokio::time::sleep(patience).await;
+            Reason::LimitExceeded.because(format!(
+                "the backup was not read for {patience:?} and was given up, since it keeps space from \
+                 being reclaimed; retry, or raise --stall-timeout"
+            ))
+        }
+    }
+}
+
+fn status_reply(status: &Status, survey: &Survey, gate: &Gate) -> proto::StatusResponse {
+    let Status { traffic, meters, pubsub, .. } = status;
+    let (counters, micros) = (&gate.counters, |us| Duration::from_micros(us).try_into().ok());
+    let sources =
+        survey.sources.iter().map(|Backlog { source, counts, oldest_ms }| proto::SourceStatus {
+            key: source.key.to_text(),
+            group: source.group.as_ref().map(Name::to_text).unwrap_or_default(),
+            scheduled: counts.scheduled,
+            ready: counts.ready,
+            leased: counts.leased,
+            waiting: counts.waiting,
+            dead: counts.dead,
+            oldest: convert::duration(*oldest_ms),
+        });
+    proto::StatusResponse {
+        version: env!("CARGO_PKG_VERSION").into(),
+        uptime: convert::duration(status.uptime_ms / 1000 * 1000),
+        keys: status.keys as u64,
+        log_bytes: status.log_bytes,
+        live_bytes: status.live_bytes,
+        disk_full: status.disk_full,
+        index_bytes: status.index_bytes,
+        free_bytes: status.free_bytes,
+        stream_entries: survey.stream_entries,
+        counts: Some(survey.counts.into()),
+        traffic: Some(proto::TrafficStatus {
+            produced: traffic.produced,
+            delivered: traffic.delivered,
+            acked: traffic.acked,
+            nacked: traffic.nacked,
+            expired: traffic.expired,
+            died: traffic.died,
+            published: pubsub.published,
+        }),
+        log: Some(proto::LogStatus {
+            syncs: meters.sync_us.count(),
+            mean_sync: micros(meters.sync_us.mean()),
+            p99_sync: micros(meters.sync_us.p99()),
+            mean_batch_bytes: meters.frame_bytes.mean(),
+            reclaimed_bytes: meters.reclaimed_bytes,
+            restated_bytes: meters.restated_bytes,
+        }),
+        clients: Some(proto::ClientStatus {
+            connections: counters.connections.load(Relaxed),
+            subscribers: pubsub.subscribers as u64,
+            held_bytes: (gate.held_bytes() + pubsub.held_bytes) as u64,
+            budget_bytes: gate.config.memory_bytes as u64,
+            connections_refused: counters.connections_refused.load(Relaxed),
+            connections_cut: counters.connections_cut.load(Relaxed),
+            calls_refused: counters.calls_refused.load(Relaxed),
+            subscribers_dropped: pubsub.cut_off,
+            authentication_failures: counters.authentication_failures.load(Relaxed),
+        }),
+        sources: sources.collect(),
     }
 }

@@ -93,14 +93,11 @@ impl ReplySource for Consume {
 
     async fn next(&mut self, call: &Call) -> Result<Option<Self::Reply>> {
         let (receiver, budget) = (self.receiver.clone(), call.budget(0, 1_000));
-        let (received, payloads) = match call
-            .broker
-            .wait(&call.rights, HEARTBEAT, move |txn| txn.receive(&receiver, budget))
-            .await
-        {
-            Err(error) if error.reason == Reason::ConsumerDeleted => return Ok(None),
-            other => other?,
-        };
+        let (received, payloads) =
+            match call.wait_for(HEARTBEAT, move |txn| txn.receive(&receiver, budget)).await {
+                Err(error) if error.reason == Reason::ConsumerDeleted => return Ok(None),
+                other => other?,
+            };
         Ok(Some(self.reply(
             received.source,
             deliveries(call, received.deliveries, payloads, self.as_text).await?,

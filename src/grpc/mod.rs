@@ -3,10 +3,13 @@
 mod admin;
 mod batch;
 mod call;
+mod census;
 mod convert;
 mod dead;
 mod delay;
 mod delivery;
+mod guard;
+mod intake;
 mod list;
 mod operation;
 mod policy;
@@ -19,6 +22,7 @@ use std::sync::Arc;
 use tonic::service::Routes;
 use tonic_health::ServingStatus;
 
+pub use self::guard::Service;
 use crate::{
     broker::Broker,
     proto::{
@@ -38,7 +42,7 @@ struct Api {
 }
 
 /// Every service, with health and reflection.
-pub async fn routes(broker: Arc<Broker>) -> Routes {
+async fn routes(broker: Arc<Broker>) -> Routes {
     let (health, health_service) = tonic_health::server::health_reporter();
     let reflection = || {
         tonic_reflection::server::Builder::configure()

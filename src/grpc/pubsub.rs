@@ -42,6 +42,7 @@ impl ReplySource for Subscribe {
                 stopped = call.broker.stopping() => return Err(stopped),
                 _ = tokio::time::timeout(HEARTBEAT, self.subscriber.mailbox.filled()) => {}
             }
+            call.tab().reserve(self.subscriber.mailbox.next_bytes(BATCH_BYTES)).await;
             self.copies = self.subscriber.mailbox.take(BATCH_BYTES, call.broker.now_ms())?.into();
         }
         let (mut messages, mut budget) = (Vec::new(), Budget::reply(usize::MAX));

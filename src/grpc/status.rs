@@ -31,7 +31,7 @@ fn code(reason: Reason) -> Code {
         Reason::PermissionDenied => Code::PermissionDenied,
         Reason::Damaged | Reason::Corrupt => Code::DataLoss,
         Reason::Io => Code::Internal,
-        Reason::ShuttingDown => Code::Unavailable,
+        Reason::ShuttingDown | Reason::Overloaded => Code::Unavailable,
         Reason::OutcomeUnknown => Code::Unknown,
     }
 }

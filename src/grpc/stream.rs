@@ -65,7 +65,7 @@ impl Tail {
     ) -> Result<proto::TailResponse> {
         let mut cursor = [(Name::new(&self.key), self.after)];
         let (mut batches, payloads) =
-            call.broker.wait(&call.rights, wait, move |txn| txn.read(&mut cursor, budget)).await?;
+            call.wait_for(wait, move |txn| txn.read(&mut cursor, budget)).await?;
         let batch = batches.remove(0);
         self.after = After::Id(batch.cursor);
         Ok(proto::TailResponse {

@@ -34,11 +34,26 @@ pub enum Rights {
 }
 
 impl Rights {
-    pub fn allows(&self, right: Right, name: &[u8]) -> bool {
+    fn grants(&self, right: Right, covers: impl Fn(&[u8]) -> bool) -> bool {
         let Self::Granted(grants) = self else { return true };
         grants.iter().any(|(granted, pattern)| {
-            (*granted == right || *granted == Right::Admin) && Glob(pattern).matches(name)
+            (*granted == right || *granted == Right::Admin) && covers(pattern)
         })
+    }
+
+    pub fn allows(&self, right: Right, name: &[u8]) -> bool {
+        self.grants(right, |pattern| Glob(pattern).matches(name))
+    }
+
+    /// For what concerns the whole broker, which takes a grant over the pattern `*`.
+    pub fn check_everywhere(&self, right: Right) -> Result<()> {
+        if self.grants(right, |pattern| pattern == b"*") {
+            return Ok(());
+        }
+        Err(Reason::PermissionDenied.because(format!(
+            "this concerns every key, so it needs a token with {}:*",
+            right.as_str()
+        )))
     }
 
     pub fn check(&self, right: Right, name: &[u8]) -> Result<()> {

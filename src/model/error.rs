@@ -24,6 +24,8 @@ pub enum Reason {
     IdempotencyFull,
     SubscriptionNotFound,
     SlowSubscriber,
+    /// The broker has no room for another connection, call or large request just now.
+    Overloaded,
     Unauthenticated,
     PermissionDenied,
     /// A stored payload failed its checksum.
@@ -56,6 +58,7 @@ impl Reason {
             Self::IdempotencyFull => "IDEMPOTENCY_FULL",
             Self::SubscriptionNotFound => "SUBSCRIPTION_NOT_FOUND",
             Self::SlowSubscriber => "SLOW_SUBSCRIBER",
+            Self::Overloaded => "OVERLOADED",
             Self::Unauthenticated => "UNAUTHENTICATED",
             Self::PermissionDenied => "PERMISSION_DENIED",
             Self::Damaged => "DAMAGED",

@@ -20,6 +20,11 @@ pub struct Limits {
     pub call_messages: usize,
     pub publish_bytes: usize,
     pub idempotency_bytes: usize,
+    /// Channels and patterns of one subscriber.
+    pub subscriptions: usize,
+    /// How far behind one subscriber may be, and all of them together.
+    pub backlog_bytes: usize,
+    pub all_backlogs_bytes: usize,
 }
 
 impl Default for Limits {
@@ -30,6 +35,9 @@ impl Default for Limits {
             call_messages: 10_000,
             publish_bytes: 4 << 20,
             idempotency_bytes: 256 << 20,
+            subscriptions: 100_000,
+            backlog_bytes: 32 << 20,
+            all_backlogs_bytes: 256 << 20,
         }
     }
 }

@@ -1,22 +1,26 @@
 //! Puts a broker behind its listeners, and stops it cleanly.
 
 mod config;
+mod credentials;
 mod listener;
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
-
-use tokio::task::JoinSet;
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 pub use self::config::Config;
-use self::listener::Listener;
+use self::{
+    credentials::Credentials,
+    listener::{Connections, Listener, Protocol},
+};
 use crate::{
-    broker::Broker,
+    broker::{Broker, blocking, gate::Gate},
     grpc,
-    model::{Reason, Result},
+    model::Result,
 };
 
 /// How long replies under way get to reach their clients when the broker stops.
 const DRAIN: Duration = Duration::from_secs(2);
+/// How often what no request sets off is looked at: stalled subscribers, and file descriptors.
+const ROUND: Duration = Duration::from_millis(250);
 
 /// A broker that is serving.
 ///
@@ -33,26 +37,56 @@ const DRAIN: Duration = Duration::from_secs(2);
 /// # Ok(()) }
 /// ```
 pub struct Server {
+    config: Config,
     broker: Arc<Broker>,
+    door: Door,
     grpc_address: SocketAddr,
-    listeners: JoinSet<()>,
+}
+
+/// Closes the listeners and every connection when it is dropped.
+struct Door(Arc<Connections>);
+
+impl Drop for Door {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 impl Server {
     /// Binds the listeners, recovers the data, and serves on the current tokio runtime.
     pub async fn start(config: Config) -> Result<Self> {
-        let grpc = Listener::bind(config.listen)?;
-        let broker =
-            Arc::new(blocking(move || Broker::open(&config.data_dir, config.broker())).await?);
-        let mut server =
-            Self { broker: broker.clone(), grpc_address: grpc.address, listeners: JoinSet::new() };
-        server.listeners.spawn(serve_grpc(grpc, broker));
-        Ok(server)
+        let bind = |protocol, address| {
+            config.check_exposure(address).and_then(|()| Listener::bind(protocol, address))
+        };
+        let grpc = bind(Protocol::Grpc, config.listen)?;
+        let grpc_address = grpc.address;
+
+        let (max, auth_timeout) = config.connections();
+        let connections = Connections::new(Arc::new(Gate::new(config.gate())), max, auth_timeout);
+        let door = Door(connections.clone());
+        load_credentials(&config, &connections)?;
+
+        let (data_dir, broker) = (config.data_dir.clone(), config.broker());
+        let broker = Arc::new(blocking(move || Broker::open(&data_dir, broker)).await?);
+        let room = connections.leave_files(broker.segments());
+        if room < max {
+            tracing::warn!("the limit on open files leaves room for only {room} connections");
+        }
+        tokio::spawn(make_rounds(broker.clone(), connections.clone()));
+
+        let service = grpc::Service::new(broker.clone()).await;
+        connections.listen(grpc, move |stream, peer| service.clone().serve(stream, peer));
+        Ok(Self { config, broker, door, grpc_address })
     }
 
     /// Where gRPC is served.
     pub fn grpc_address(&self) -> SocketAddr {
         self.grpc_address
+    }
+
+    /// Reads the tokens and the certificates again. If any file is bad, nothing changes.
+    pub fn reload(&self) -> Result<()> {
+        load_credentials(&self.config, &self.door.0)
     }
 
     /// Completes if a fault, such as a failed sync, halts the broker. [`Server::stop`] tells which.
@@ -61,12 +95,9 @@ impl Server {
     }
 
     /// Ends open streams, finishes the calls under way, and closes the data directory.
-    pub async fn stop(mut self) -> Result<()> {
+    pub async fn stop(self) -> Result<()> {
         self.broker.close();
-        let _ = tokio::time::timeout(DRAIN, async {
-            while self.listeners.join_next().await.is_some() {}
-        })
-        .await;
+        self.door.0.drain(DRAIN).await;
         let broker = self.broker.clone();
         blocking(move || broker.stop()).await
     }
@@ -78,30 +109,18 @@ impl Drop for Server {
     }
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Reason::Io.because(error.to_string()))?
+fn load_credentials(config: &Config, connections: &Connections) -> Result<()> {
+    let Credentials { tokens, tls } = Credentials::read(config)?;
+    if let Some(tokens) = tokens {
+        connections.gate.tokens.replace(tokens);
+    }
+    *connections.tls.write() = tls;
+    Ok(())
 }
 
-async fn serve_grpc(listener: Listener, broker: Arc<Broker>) {
-    let connections = futures_util::stream::unfold(listener, async |listener| {
-        Some((Ok::<_, Infallible>(listener.accept().await), listener))
-    });
-    let served = tonic::transport::Server::builder()
-        // h2 closes a connection when small unread frames fill half its window, so that window is
-        // huge, and the streams' windows are what bound memory.
-        .initial_connection_window_size(1 << 30)
-        .initial_stream_window_size(1 << 20)
-        .max_frame_size(1 << 20)
-        .max_concurrent_streams(1024)
-        .http2_keepalive_interval(Some(Duration::from_secs(30)))
-        .http2_keepalive_timeout(Some(Duration::from_secs(30)))
-        .add_routes(grpc::routes(broker.clone()).await)
-        .serve_with_incoming_shutdown(connections, async { drop(broker.stopping().await) });
-    if let Err(error) = served.await {
-        tracing::error!(%error, "the gRPC listener failed");
+async fn make_rounds(broker: Arc<Broker>, connections: Arc<Connections>) {
+    while tokio::time::timeout(ROUND, broker.stopping()).await.is_err() {
+        broker.pubsub.sweep(broker.now_ms());
+        connections.leave_files(broker.segments());
     }
 }

@@ -77,6 +77,7 @@ impl Txn<'_> {
         }
 
         let set = found.unwrap_or_else(|| self.create_key(key, Shape::SortedSet));
+        self.state.traffic.produced += items.len() as u64;
         let mut numbers = 0..0;
         let mut ids = Vec::with_capacity(items.len());
         for (done, item) in items.iter().enumerate() {
@@ -254,6 +255,7 @@ impl Txn<'_> {
             popped.push(item);
         }
         self.delete_key_if_empty(set);
+        self.state.traffic.delivered += popped.len() as u64;
         Ok(popped)
     }
 }

@@ -124,6 +124,7 @@ impl Txn<'_> {
             let Some(last) = taken.last() else { continue };
             self.claim(Reserve::Consumer, 0, 0)?;
             self.cut_list(list, from_end(end, last.position));
+            self.state.traffic.delivered += taken.len() as u64;
             return Ok(Some((which, taken.iter().map(|entry| entry.payload).collect())));
         }
         keys.iter().for_each(|key| self.want(key.as_ref(), Need::Element, None));

@@ -15,6 +15,7 @@ mod list;
 mod restate;
 mod store;
 mod stream;
+mod survey;
 mod timers;
 mod transact;
 mod trim;
@@ -32,6 +33,7 @@ pub use keys::KeySummary;
 pub use restate::Straggler;
 pub use store::{Entry, Snapshot, Store};
 pub use stream::{After, Batch, NewId};
+pub use survey::{Arrival, Traffic};
 pub use trim::Trimmed;
 pub use txn::{Need, Topic, Txn, Want};
 
@@ -40,6 +42,7 @@ use crate::model::Limits;
 /// What the log says, and the little that lasts only as long as the process.
 pub struct State {
     pub store: Store,
+    pub traffic: Traffic,
     limits: Limits,
     /// When this process began to serve.
     started_ms: u64,
@@ -51,6 +54,13 @@ impl State {
     /// `store` must have been replayed to the log's end.
     pub fn new(store: Store, limits: Limits, now_ms: u64) -> Self {
         let sweeps = trim::Sweeps::of_all(&store);
-        Self { store, limits, started_ms: now_ms, sessions: Default::default(), sweeps }
+        Self {
+            store,
+            traffic: Traffic::default(),
+            limits,
+            started_ms: now_ms,
+            sessions: Default::default(),
+            sweeps,
+        }
     }
 }

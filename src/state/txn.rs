@@ -232,6 +232,7 @@ impl<'a> Txn<'a> {
         messages: &[impl Content],
     ) {
         let (sequence, count) = (SequenceId::Messages(key), messages.len() as u32);
+        self.state.traffic.produced += u64::from(count);
         let effect = Effect::PutRun { sequence, first, count, descending };
         if let [only] = messages {
             let payload = self.add_payload(only);

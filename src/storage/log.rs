@@ -126,6 +126,17 @@ impl Log {
         self.segments.read().get(&number).cloned()
     }
 
+    pub fn segment_count(&self) -> usize {
+        self.segments.read().len()
+    }
+
+    /// The time of the frame that holds a payload, which must be durable and pinned.
+    pub fn written_ms(&self, at: Location) -> Option<u64> {
+        let segment = self.segment(at.segment)?;
+        let mut blocks = (1..=at.offset / super::BLOCK).rev();
+        blocks.find_map(|block| Some(segment.header_at(block * super::BLOCK).ok()??.0.time_ms))
+    }
+
     /// The size of the log from the start of `segment` up to the frame `last`.
     pub fn bytes_from(&self, segment: u32, last: FrameId) -> u64 {
         let segments = self.segments.read();

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, DirBuilder, OpenOptions, TryLockError},
     io::{self, IoSliceMut},
-    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt},
+    os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -39,8 +39,15 @@ impl OsDisk {
             )),
             TryLockError::Error(error) => in_root()(error),
         })?;
-        let log_dir = fs::File::open(&log).map_err(in_root())?;
-        Ok(Self { log, index: root.join("index"), log_dir, _lock: lock })
+        let (log_dir, index) = (fs::File::open(&log).map_err(in_root())?, root.join("index"));
+        // A copy, or a restore, may have opened them to others.
+        for dir in [&log, &index] {
+            if fs::metadata(dir).is_ok_and(|found| found.permissions().mode() & 0o077 != 0) {
+                fs::set_permissions(dir, fs::Permissions::from_mode(0o700))
+                    .map_err(Error::in_file(format_args!("making {} private", dir.display())))?;
+            }
+        }
+        Ok(Self { log, index, log_dir, _lock: lock })
     }
 }
 

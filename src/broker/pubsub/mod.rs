@@ -2,18 +2,23 @@
 
 mod mailbox;
 mod routes;
+mod sweep;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+};
 
 use bytesize::ByteSize;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use parking_lot::{Mutex, RwLock};
 
-use self::routes::Routes;
 pub use self::{
     mailbox::{Copy, Mailbox},
     routes::Scope,
+    sweep::Status,
 };
+use self::{routes::Routes, sweep::Totals};
 use crate::model::{Content, Glob, Limits, Message, Name, Reason, Result, Right, Rights};
 
 /// Messages published together to one channel. All their copies share this.
@@ -25,6 +30,7 @@ pub struct Publication {
     pub messages: Vec<Message>,
     /// About what it takes in RAM.
     bytes: usize,
+    counted_in: OnceLock<Arc<Totals>>,
 }
 
 impl Publication {
@@ -39,6 +45,7 @@ impl Publication {
             sharded,
             messages,
             bytes: bytes + channel.len() + 128,
+            counted_in: OnceLock::new(),
         })
     }
 }
@@ -73,6 +80,7 @@ pub struct PubSub {
     limits: Limits,
     registry: Arc<RwLock<Registry>>,
     deferred: Mutex<Deferred>,
+    totals: Arc<Totals>,
 }
 
 /// A subscriber takes messages and changes nothing, so either right will do.
@@ -83,7 +91,7 @@ fn check_subscriber(rights: &Rights, channel: &[u8]) -> Result<()> {
 impl PubSub {
     pub(super) fn new(limits: Limits, durable: u64) -> Self {
         let deferred = Mutex::new(Deferred { released_through: durable, waiting: VecDeque::new() });
-        Self { limits, registry: Arc::default(), deferred }
+        Self { limits, registry: Arc::default(), deferred, totals: Arc::default() }
     }
 
     pub(super) fn check(&self, rights: &Rights, publication: &Publication) -> Result<()> {
@@ -94,7 +102,7 @@ impl PubSub {
         if bytes > limit.max(self.limits.message_bytes) {
             let limit = ByteSize(limit as u64);
             return Err(Reason::LimitExceeded.because(format!(
-                "a publish has {bytes} bytes and the limit is {limit}; split it"
+                "a publish has {bytes} bytes and the limit is {limit}; split it or raise --max-publish"
             )));
         }
         Ok(())
@@ -112,10 +120,12 @@ impl PubSub {
     }
 
     fn deliver(&self, publication: &Arc<Publication>, now_ms: u64) -> u64 {
-        self.count_routes(publication, |mailbox, pattern| {
+        let copies = self.count_routes(publication, |mailbox, pattern| {
             mailbox
                 .put(Copy { publication: publication.clone(), pattern: pattern.cloned() }, now_ms)
-        })
+        });
+        self.count(publication, copies as usize / publication.messages.len().max(1), now_ms);
+        copies
     }
 
     pub(super) fn receivers(&self, publication: &Publication) -> u64 {
@@ -170,7 +180,8 @@ impl PubSub {
 
     /// A subscriber with no subscriptions yet.
     pub fn subscriber(&self, rights: Arc<Rights>) -> Subscriber {
-        let (id, mailbox) = (fastrand::u128(..), Arc::new(Mailbox::new(rights)));
+        let mailbox = Mailbox::new(rights, self.limits.backlog_bytes, self.totals.clone());
+        let (id, mailbox) = (fastrand::u128(..), Arc::new(mailbox));
         self.registry
             .write()
             .subscribers
@@ -200,6 +211,20 @@ impl PubSub {
             return Err(Reason::SubscriptionNotFound
                 .because("that subscription has ended; subscribe again"));
         };
+        let limit = self.limits.subscriptions;
+        let count = names.iter().map(|names| names.len()).sum::<usize>();
+        if count + add.len() > limit {
+            let has = |(scope, name): &(Scope, &[u8])| names[*scope as usize].contains(*name);
+            let (added, removed): (HashSet<_>, HashSet<_>) =
+                (add.iter().collect(), remove.iter().collect());
+            let gained = added.iter().filter(|name| !has(name)).count();
+            if count + gained - removed.difference(&added).filter(|name| has(name)).count() > limit
+            {
+                return Err(Reason::LimitExceeded.because(format!(
+                    "a subscriber may have {limit} channels and patterns; use a pattern or raise --max-subscriptions"
+                )));
+            }
+        }
         for (scope, name) in remove {
             if names[*scope as usize].remove(*name) {
                 routes.remove(*scope, name, id);

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::Mailbox;
 use crate::model::{Glob, Name};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Channel,
     Pattern,

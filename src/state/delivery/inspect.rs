@@ -29,7 +29,7 @@ impl From<Phase> for MessageState {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Counts {
     pub scheduled: u64,
     pub ready: u64,

@@ -191,6 +191,7 @@ impl Txn<'_> {
         self.claim(Reserve::Consumer, offers.len(), names.sum())?;
         let consumer = self.note_consumer(origin, consumer, lease.is_some(), true);
         let first_number = self.draw(offers.len());
+        self.state.traffic.delivered += offers.len() as u64;
         let mut left_list: Option<(Position, Position)> = None;
         let mut deliveries = Vec::with_capacity(offers.len());
 

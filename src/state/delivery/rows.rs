@@ -82,6 +82,7 @@ impl Txn<'_> {
         damaged: bool,
     ) {
         if let Some((from, _)) = self.message_of(origin, row) {
+            self.state.traffic.died += 1;
             // After a seek, an entry can die a second time.
             if origin.kind == Kind::Stream {
                 self.delete_span(Dead(row.table), row.position.only());

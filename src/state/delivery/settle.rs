@@ -24,12 +24,16 @@ pub enum Nack {
 /// Each of these returns which of its receipts were stale. In a transaction, a stale one is an error.
 impl Txn<'_> {
     pub fn ack(&mut self, receipts: &[Receipt]) -> Result<Vec<usize>> {
-        self.settle(receipts, true, 0, |txn, origin, row| txn.finish(origin, row))
+        self.settle(receipts, true, 0, |txn, origin, row| {
+            txn.state.traffic.acked += 1;
+            txn.finish(origin, row)
+        })
     }
 
     pub fn nack(&mut self, receipts: &[Receipt], nack: Nack, reason: &str) -> Result<Vec<usize>> {
         Limits::check_name("reason", reason.as_bytes())?;
         self.settle(receipts, true, reason.len(), |txn, origin, row| {
+            txn.state.traffic.nacked += 1;
             txn.give_back(origin, row, nack, reason)
         })
     }
@@ -170,6 +174,7 @@ impl Txn<'_> {
                         self.renew(&origin, row, Lease { until_ms, ..lease });
                         continue;
                     }
+                    self.state.traffic.expired += 1;
                     self.note_overrun(lease.session, row);
                     if origin.policy.is_last_attempt(row.status.attempts) {
                         self.bury(&origin, row, "the lease ran out", false);
