@@ -2,7 +2,7 @@
 
 mod disk;
 mod rig;
+mod scenarios;
 
 pub use disk::SimDisk;
-#[allow(unused_imports)]
 pub use rig::{Rig, Waiting};

@@ -80,15 +80,17 @@ impl Routes {
         if sharded {
             return;
         }
-        let candidates = self
-            .patterns
-            .range(..=channel.len())
-            .filter_map(|(len, prefixes)| prefixes.get(&channel[..*len]));
-        for (pattern, mailboxes) in
-            candidates.flatten().filter(|(pattern, _)| Glob(pattern).matches(channel))
+        let candidates = self.candidates(channel).flatten();
+        for (pattern, mailboxes) in candidates.filter(|(pattern, _)| Glob(pattern).matches(channel))
         {
             mailboxes.values().for_each(|mailbox| each(mailbox, Some(pattern)));
         }
+    }
+
+    /// The patterns whose literal prefix `channel` begins with: one lookup for each prefix length.
+    fn candidates(&self, channel: &[u8]) -> impl Iterator<Item = &Subscribers> {
+        let by_length = self.patterns.range(..=channel.len());
+        by_length.filter_map(|(len, prefixes)| prefixes.get(&channel[..*len]))
     }
 
     pub fn channels(
@@ -104,5 +106,27 @@ impl Routes {
 
     pub fn patterns(&self) -> usize {
         self.patterns.values().flat_map(HashMap::values).map(BTreeMap::len).sum()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Rights;
+
+    /// redis issue 10404.
+    #[test]
+    fn a_publish_tries_none_of_10_000_unrelated_prefix_patterns() {
+        let (mut routes, mailbox) =
+            (Routes::default(), Arc::new(Mailbox::new(Arc::new(Rights::All))));
+        let patterns: Vec<_> = (0..10_000).map(|n| Name::new(format!("user.{n}.*"))).collect();
+        for pattern in &patterns {
+            routes.add(Scope::Pattern, pattern.clone(), 1, mailbox.clone());
+        }
+        assert_eq!(routes.patterns.len(), 4, "lookups for each publish");
+        assert_eq!(routes.candidates(b"orders.created").flatten().count(), 0);
+        assert_eq!(routes.candidates(b"user.77.login").flatten().count(), 1);
+        patterns.iter().for_each(|pattern| routes.remove(Scope::Pattern, pattern, 1));
+        assert!(routes.patterns.is_empty());
     }
 }
