@@ -18,9 +18,10 @@ fn code(reason: Reason) -> Code {
         Reason::WrongType | Reason::IdTooSmall | Reason::ConsumerDeleted => {
             Code::FailedPrecondition
         }
-        Reason::KeyNotFound | Reason::GroupNotFound | Reason::SubscriptionNotFound => {
-            Code::NotFound
-        }
+        Reason::KeyNotFound
+        | Reason::GroupNotFound
+        | Reason::NotScheduled
+        | Reason::SubscriptionNotFound => Code::NotFound,
         Reason::GroupExists => Code::AlreadyExists,
         Reason::OutOfRange => Code::OutOfRange,
         Reason::StaleReceipt => Code::Aborted,

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
+use foldhash::HashSet;
+
 use super::{
     Effect, MessageId, MessageState, Need, Receipt, Txn,
     effect::{Holder, Patch},
     fact::{Fact, FactId, Kind, Member, Number, Shape},
-    store::SortedSet,
 };
 use crate::{
     model::{
-        Budget, Content, Limits, Location, MAX_TIME_MS, Name, Position, Reason, Result, Right,
+        Budget, Content, Limits, Location, MAX_TIME_MS, Name, Position, Quoted, Reason, Result,
+        Right,
     },
     storage::Reserve,
 };
@@ -25,7 +27,7 @@ pub struct Schedule<'a, M> {
     /// Generated if absent.
     pub id: Option<&'a str>,
     pub due: Due,
-    /// If absent, a rescheduled message keeps its own, and a new one is empty.
+    /// If absent, `id` must be scheduled already, and keeps its message.
     pub message: Option<&'a M>,
 }
 
@@ -71,6 +73,7 @@ impl Txn<'_> {
                     .because("a message would be due after the year 9999; give an earlier time"));
             }
         }
+        self.check_rescheduled(key, found, items)?;
         self.claim(Reserve::Producer, items.len(), bytes)?;
         if self.is_rehearsal() || items.is_empty() {
             return Ok(Vec::new());
@@ -92,13 +95,47 @@ impl Txn<'_> {
             let member = |name| Holder::Fact(Fact::Member(Member { key: set, name, score }));
             match item.message {
                 _ if exists && keep_existing => {}
-                None if exists => self.emit(Effect::Patch(Patch::Score(set, name, score))),
-                None => drop(self.put_with_payload(member(name), &&[][..])),
+                None => self.emit(Effect::Patch(Patch::Score(set, name, score))),
                 Some(message) => drop(self.put_with_payload(member(name), message)),
             }
             ids.push(id);
         }
         Ok(ids)
+    }
+
+    /// An item with no message only moves one. If that was delivered or cancelled meanwhile, an
+    /// empty message must not take its place.
+    fn check_rescheduled<M>(
+        &mut self,
+        key: &[u8],
+        set: Option<Number>,
+        items: &[Schedule<M>],
+    ) -> Result<()> {
+        let last_bare = items.iter().rposition(|item| item.message.is_none());
+        let mut given = HashSet::default();
+        for item in &items[..last_bare.map_or(0, |last| last + 1)] {
+            if item.message.is_some() {
+                given.extend(item.id);
+                continue;
+            }
+            let Some(id) = item.id else {
+                return Err(Reason::InvalidArgument
+                    .because("an item has no message; give one, or the id of one to reschedule"));
+            };
+            let is_stored = || set.and_then(|set| self.member_with_id(set, id)).is_some();
+            if !given.contains(id) && !self.mode.rehearsed_id(key, id).unwrap_or_else(is_stored) {
+                return Err(Reason::NotScheduled.because(format!(
+                    "the id {} is not scheduled, so it has no message to keep; give it one",
+                    Quoted(id.as_bytes())
+                )));
+            }
+        }
+        self.mode.tally_ids(key, items.iter().filter_map(|item| item.id), true);
+        Ok(())
+    }
+
+    fn member_with_id(&self, set: Number, id: &str) -> Option<&Member> {
+        self.facts().member(set, self.facts().set(set)?.member_named(id))
     }
 
     /// The clock is read in whole milliseconds, so a delay gets one more: it must never be short.
@@ -132,6 +169,10 @@ impl Txn<'_> {
     ) -> Result<Vec<(usize, MessageState)>> {
         let found = self.key_number(key, Right::Produce, Kind::SortedSet)?;
         self.claim(Reserve::Consumer, ids.len(), ids.iter().map(|id| id.as_ref().len()).sum())?;
+        if found.is_some() {
+            self.mode.tally(key, Kind::SortedSet);
+        }
+        self.mode.tally_ids(key, ids.iter().map(AsRef::as_ref), false);
         let mut cancelled = Vec::new();
         let Some(set) = found else { return Ok(cancelled) };
         if self.is_rehearsal() {
@@ -142,11 +183,7 @@ impl Txn<'_> {
             return Ok(cancelled);
         }
         for (which, id) in ids.iter().map(AsRef::as_ref).enumerate() {
-            let member = self
-                .facts()
-                .set(set)
-                .and_then(|named| self.facts().member(set, named.member_named(id)));
-            if let Some(member) = member {
+            if let Some(member) = self.member_with_id(set, id) {
                 self.emit(Effect::Delete(FactId::Member(set, member.name.clone())));
                 cancelled.push((which, MessageState::Scheduled));
             }
@@ -205,9 +242,7 @@ impl Txn<'_> {
 
     /// How many undelivered messages are due.
     pub(super) fn due_count(&self, set: Number) -> usize {
-        self.facts()
-            .set(set)
-            .map_or(0, |set: &SortedSet| set.rank_of_score(self.now_ms as f64, true))
+        self.facts().set(set).map_or(0, |set| set.rank_of_score(self.now_ms as f64, true))
     }
 
     /// When the first message that is not yet due will be.

@@ -27,6 +27,8 @@ pub(super) struct KeyTally {
     kind: Kind,
     pub pushed: u64,
     pub last_id: Position,
+    /// Whether each id that was scheduled or cancelled would now be in the delayed set.
+    ids: HashMap<Name, bool>,
 }
 
 impl Mode {
@@ -49,7 +51,7 @@ impl Mode {
     /// In a rehearsal, the tally of a key that would be written as a `kind`.
     pub fn tally(&mut self, name: &[u8], kind: Kind) -> Option<&mut KeyTally> {
         let Self::Rehearsal(tally) = self else { return None };
-        let new = KeyTally { kind, pushed: 0, last_id: Position::MIN };
+        let new = KeyTally { kind, pushed: 0, last_id: Position::MIN, ids: HashMap::default() };
         Some(tally.keys.entry(Name::new(name)).or_insert(new))
     }
 
@@ -57,6 +59,21 @@ impl Mode {
     pub fn rehearsed_kind(&self, name: &[u8]) -> Option<Kind> {
         let Self::Rehearsal(tally) = self else { return None };
         Some(tally.keys.get(name)?.kind)
+    }
+
+    /// In a rehearsal that has a tally of `key`, notes whether `ids` would be scheduled.
+    pub fn tally_ids<'a>(&mut self, key: &[u8], ids: impl Iterator<Item = &'a str>, are_in: bool) {
+        if let Self::Rehearsal(tally) = self
+            && let Some(key) = tally.keys.get_mut(key)
+        {
+            key.ids.extend(ids.map(|id| (Name::new(id), are_in)));
+        }
+    }
+
+    /// In a rehearsal, whether `id` would be scheduled, if an earlier operation decides that.
+    pub fn rehearsed_id(&self, key: &[u8], id: &str) -> Option<bool> {
+        let Self::Rehearsal(tally) = self else { return None };
+        tally.keys.get(key)?.ids.get(id.as_bytes()).copied()
     }
 
     /// In a rehearsal, notes that `receipt` would stop working.

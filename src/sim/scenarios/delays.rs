@@ -110,3 +110,35 @@ fn a_waiter_is_served_on_time_though_the_one_before_it_left() {
         assert_eq!(shown(&s.delivered(&mut second)), "y#1");
     });
 }
+
+#[test]
+fn moving_an_id_that_is_not_scheduled_is_refused_with_its_whole_call() {
+    on(Kind::SortedSet, |s| {
+        let item = |id, message| Schedule { id, due: Due::AfterMs(0), message };
+        let (body, id) = (&b"x"[..], Some("id"));
+        let (put, shift) = (|| item(id, Some(&body)), || item(id, None));
+        let call = |items: &[_]| s.run(|txn| txn.schedule(KEY, items, false));
+        assert_eq!(reason(call(&[shift(), put()])), Reason::NotScheduled);
+        assert_eq!(reason(call(&[put(), item(None, None)])), Reason::InvalidArgument);
+        assert!(s.details().is_none());
+        call(&[put(), shift()]).unwrap();
+        s.receive("w", 1);
+        assert_eq!(reason(call(&[shift()])), Reason::NotScheduled);
+
+        let transact = |steps: &str| {
+            let step = |visit: &mut Visit, step| match step {
+                "put" => visit.schedule(KEY, &[put()], false).map(drop),
+                "move" => visit.schedule(KEY, &[shift()], false).map(drop),
+                _ => visit.cancel(KEY, &["id"]).map(drop),
+            };
+            s.run(|visit| {
+                Txn::atomically(visit, |visit| steps.split(' ').try_for_each(|it| step(visit, it)))
+            })
+        };
+        assert_eq!(reason(transact("put cancel move")), Reason::NotScheduled);
+        transact("cancel put move").unwrap();
+        assert_eq!(reason(transact("cancel move")), Reason::NotScheduled);
+        assert_eq!(s.pop_due(), "x");
+        assert_eq!(reason(transact("put cancel move")), Reason::NotScheduled);
+    });
+}
