@@ -96,3 +96,13 @@ fn one_groups_redriven_letters_never_show_in_another() {
         assert_eq!((s.counts(), s.entries(KEY)), ("ready 1".into(), "a".into()));
     });
 }
+
+#[test]
+fn a_long_reason_is_cut_between_characters() {
+    on(Kind::List, |s| {
+        s.produce("a");
+        let got = receipts(&s.receive("w", 1));
+        s.ok(|txn| txn.nack(&got, Nack::Dead, &"€".repeat(9_999)));
+        assert_eq!(s.dead_letters(), [format!("a#1: {}", "€".repeat(341))]);
+    });
+}

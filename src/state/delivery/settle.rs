@@ -2,13 +2,16 @@
 
 use super::{Origin, Receipt, rows::newest_first};
 use crate::{
-    model::{Limits, Reason, Result, Right},
+    model::{Reason, Result, Right},
     state::{
         Due, Txn,
         fact::{Lease, Phase, Row, Status},
     },
     storage::Reserve,
 };
+
+/// A longer reason is cut, not refused: a long stack trace must not keep a worker from nacking.
+const MAX_REASON_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Nack {
@@ -31,7 +34,7 @@ impl Txn<'_> {
     }
 
     pub fn nack(&mut self, receipts: &[Receipt], nack: Nack, reason: &str) -> Result<Vec<usize>> {
-        Limits::check_name("reason", reason.as_bytes())?;
+        let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
         self.settle(receipts, true, reason.len(), |txn, origin, row| {
             txn.state.traffic.nacked += 1;
             txn.give_back(origin, row, nack, reason)
