@@ -10,7 +10,7 @@ use super::{
     fact::{Fact, Key, Number, Shape, Stream},
 };
 use crate::{
-    model::{End, Name, Position, Result, Retention, Right},
+    model::{End, Name, Position, Result, Retention, Right, Span},
     storage::Reserve,
 };
 
@@ -119,13 +119,14 @@ impl Txn<'_> {
         let by_id = min_id.max(aged_out.unwrap_or_default()).step(-1);
         let by_limits = by_length.max(by_bytes).max(by_id);
 
-        let through = match self.finished_through(stream) {
-            None => by_limits,
-            Some(finished) => {
-                let by_limits = if keep.force { by_limits } else { by_limits.min(Some(finished)) };
-                by_limits.max(keep.until_finished.then_some(finished))
-            }
+        // This runs for every ack under a retention, so the groups are asked only if it matters.
+        let has_groups = self.facts().groups(stream).next().is_some();
+        let unless_unfinished = match keep.until_finished && has_groups {
+            true => Some(Position::MAX),
+            false => by_limits.filter(|_| !keep.force),
         };
+        let finished = unless_unfinished.map(|at_most| self.finished_through(stream, at_most));
+        let through = finished.max(by_limits.filter(|_| keep.force));
         through.map_or_else(Trimmed::default, |through| self.trim_through(stream, through))
     }
 
@@ -149,26 +150,29 @@ impl Txn<'_> {
         Trimmed { removed, unfinished }
     }
 
-    /// The id up to which every group has finished, if there is any group.
-    fn finished_through(&mut self, stream: Number) -> Option<Position> {
-        let first = self.sequences().end(Messages(stream), End::Left)?;
-        let groups: Vec<_> =
-            self.facts().groups(stream).map(|group| (group.number, group.cursor.after)).collect();
-        let finished = |(group, cursor)| {
-            let pending = self.pending_entries(stream, group, first..=cursor).next();
-            pending.and_then(|id| id.step(-1)).unwrap_or(cursor)
-        };
-        groups.into_iter().map(finished).min()
+    /// The id up to which every group has finished, looking no further than `at_most`.
+    fn finished_through(&mut self, stream: Number, at_most: Position) -> Position {
+        let Some(first) = self.sequences().end(Messages(stream), End::Left) else { return at_most };
+        let (groups, slowest) = self.groups_and_slowest(stream);
+        groups.into_iter().fold(slowest.min(at_most), |finished, group| {
+            let pending = self.pending_entries(stream, group, first..=finished).next();
+            pending.and_then(|id| id.step(-1)).unwrap_or(finished)
+        })
+    }
+
+    /// The stream's groups, and the id up to which all have been handed their entries.
+    fn groups_and_slowest(&self, stream: Number) -> (Vec<Number>, Position) {
+        let groups = || self.facts().groups(stream);
+        let slowest = groups().map(|group| group.cursor.after).min();
+        (groups().map(|group| group.number).collect(), slowest.unwrap_or(Position::MAX))
     }
 
     /// How many entries up to `through` some group has not finished.
     fn unfinished_through(&mut self, stream: Number, through: Position) -> u64 {
-        let groups: Vec<_> =
-            self.facts().groups(stream).map(|group| (group.number, group.cursor.after)).collect();
-        let Some(slowest) = groups.iter().map(|(_, cursor)| *cursor).min() else { return 0 };
+        let (groups, slowest) = self.groups_and_slowest(stream);
         let first = self.sequences().end(Messages(stream), End::Left).unwrap_or_default();
         let mut pending = BTreeSet::new();
-        for (group, _) in groups {
+        for group in groups {
             pending.extend(self.pending_entries(stream, group, first..=slowest.min(through)));
         }
         let unread = slowest
@@ -182,7 +186,7 @@ impl Txn<'_> {
         &mut self,
         stream: Number,
         group: Number,
-        span: crate::model::Span,
+        span: Span,
     ) -> impl Iterator<Item = Position> {
         let Store { facts, sequences } = &mut self.state.store;
         let facts = &*facts;

@@ -294,18 +294,18 @@ impl Txn<'_> {
         for id in ids.iter().map(AsRef::as_ref) {
             named.extend(self.rows_with_id(origin.table, MessageId::span(origin.kind, id)?, id));
         }
-        named.sort_unstable_by_key(|row| row.position);
-        named.dedup_by_key(|row| row.position);
-        let any = self
-            .facts()
-            .rows(origin.table, if ids.is_empty() { Position::ALL } else { Position::NONE });
-        let rows: Vec<_> = named
-            .iter()
-            .chain(any.filter(|row| matches!(row.status.phase, Phase::Leased(_))))
-            .filter(|row| self.now_ms.saturating_sub(row.status.delivered_ms) >= min_idle_ms)
-            .take_while(|row| budget.admit(row.reply_bytes()))
-            .cloned()
-            .collect();
+        let is_idle =
+            |row: &&Row| self.now_ms.saturating_sub(row.status.delivered_ms) >= min_idle_ms;
+        let mut rows: Vec<_> = named.iter().filter(is_idle).collect();
+        // By holder, so that the rows that are ready or waiting to retry are never walked.
+        for holder in self.facts().table(origin.table).holders().filter(|_| ids.is_empty()) {
+            let held = self.facts().held_rows(origin.table, holder, Position::ALL);
+            rows.extend(held.filter(is_idle).take(budget.messages));
+        }
+        rows.sort_unstable_by_key(|row| row.position);
+        rows.dedup_by_key(|row| row.position);
+        let rows: Vec<_> =
+            rows.into_iter().take_while(|row| budget.admit(row.reply_bytes())).cloned().collect();
         self.claim(Reserve::Consumer, rows.len(), 0)?;
         let mut found = Offers::default();
         for row in rows {

@@ -48,6 +48,11 @@ impl Table {
         self.consumers.len()
     }
 
+    /// The consumers that hold a row, in no order.
+    pub fn holders(&self) -> impl Iterator<Item = Number> {
+        self.held.keys().copied()
+    }
+
     pub fn held(&self, consumer: Number) -> &Held {
         static NOTHING: Held = Held { positions: BTreeSet::new(), bytes: 0 };
         self.held.get(&consumer).unwrap_or(&NOTHING)
