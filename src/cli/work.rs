@@ -45,6 +45,9 @@ pub struct Args {
     #[arg(short, long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_BATCH)))]
     concurrency: u32,
+    /// Stop once no command has run for this long
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    idle: Option<Duration>,
     /// A program and its arguments, run without a shell
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -53,6 +56,7 @@ pub struct Args {
 struct Worker {
     client: Client,
     command: Vec<OsString>,
+    idle: Duration,
 }
 
 type Jobs = JoinSet<Result<()>>;
@@ -61,7 +65,8 @@ impl Args {
     pub async fn run(self, client: &Client) -> Result<()> {
         let stop = Stop::on_signals()?;
         let mut feed = Feed::open(client, &self.receiver, self.concurrency, false).await?;
-        let worker = Arc::new(Worker { client: client.clone(), command: self.command });
+        let idle = self.idle.unwrap_or(Duration::MAX);
+        let worker = Arc::new(Worker { client: client.clone(), command: self.command, idle });
         let mut jobs = Jobs::new();
 
         let taking = worker.take(&mut feed, &mut jobs, self.concurrency as usize);
@@ -87,7 +92,7 @@ async fn drain(jobs: &mut Jobs) -> Result<()> {
 }
 
 impl Worker {
-    /// Starts a job for each delivery. Returns only with a failure.
+    /// Starts a job for each delivery, until it has been idle for long enough.
     async fn take(self: &Arc<Self>, feed: &mut Feed, jobs: &mut Jobs, limit: usize) -> Result<()> {
         loop {
             // Each job holds a share of the worker.
@@ -96,11 +101,13 @@ impl Worker {
                 let mut next = std::pin::pin!(feed.next(is_idle));
                 loop {
                     tokio::select! {
-                        reply = &mut next => break reply?,
+                        reply = &mut next => break Some(reply?),
+                        () = sleep(self.idle), if jobs.is_empty() => break None,
                         Some(job) = jobs.join_next() => job??,
                     }
                 }
             };
+            let Some(reply) = reply else { return feed.ensure_connected() };
             let source = reply.source.unwrap_or_default();
             for delivery in reply.deliveries {
                 // The window alone is no limit: it frees the place of a lease that ran out.

@@ -145,3 +145,18 @@ fn a_worker_rides_out_a_restart() {
     worker.finish("long");
     until(|| cli.ok("key list").is_empty());
 }
+
+#[test]
+fn a_running_command_does_not_count_as_idle() {
+    let cli = Cli::start();
+    cli.ok("list push jobs a");
+    let mut worker = Worker::start(&cli, "jobs --idle 500ms", GATED);
+    worker.process.prints("began a\n");
+    cli.ok("list push jobs b");
+    cli.ok("consume other --idle 600ms");
+    worker.finish("a");
+    worker.process.prints("began b\n");
+    worker.finish("b");
+    assert_eq!(worker.process.exit_code(), Some(0));
+    assert_eq!(cli.ok("key list"), "");
+}
