@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
 use prost::{Message as _, Name};
@@ -132,6 +132,18 @@ pub fn read_stdin() -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Passes over the byte order mark that some editors put before the first line.
+pub fn skip_byte_order_mark(input: &mut impl BufRead) -> Result<()> {
+    match input.fill_buf().context("cannot read stdin")? {
+        [0xef, 0xbb, 0xbf, ..] => input.consume(3),
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            bail!("stdin is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`")
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
 /// Lines that a thread reads ahead, without their LF or CRLF.
 struct Lines {
     chunks: mpsc::Receiver<Result<Vec<Bytes>>>,
@@ -144,6 +156,9 @@ impl Lines {
         let (sender, chunks) = mpsc::channel(16);
         thread::spawn(move || {
             let mut input = BufReader::with_capacity(256 << 10, input);
+            if let Err(error) = skip_byte_order_mark(&mut input) {
+                return drop(sender.blocking_send(Err(error)));
+            }
             while let Some(chunk) = read_chunk(&mut input).transpose() {
                 let failed = chunk.is_err();
                 if sender.blocking_send(chunk).is_err() || failed {
@@ -184,7 +199,7 @@ fn read_chunk(input: &mut BufReader<impl Read>) -> Result<Option<Vec<Bytes>>> {
         let read = input.take(MAX_REQUEST_BYTES).read_until(b'\n', &mut text);
         match read.context("cannot read stdin")? as u64 {
             0 => return Ok(None),
-            MAX_REQUEST_BYTES => anyhow::bail!("the next is over the 64 MiB limit on a request"),
+            MAX_REQUEST_BYTES => bail!("the next is over the 64 MiB limit on a request"),
             _ => ends.push(text.len()),
         }
     }

@@ -5,7 +5,7 @@ use prost_reflect::DynamicMessage;
 
 use super::{
     client::Client,
-    input::read_stdin,
+    input::{read_stdin, skip_byte_order_mark},
     output::{Output, descriptor},
 };
 use crate::proto::{Operation, TransactRequest};
@@ -22,7 +22,9 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, client: &Client, out: &mut Output) -> Result<()> {
-        let input = String::from_utf8(read_stdin()?).context("stdin is not UTF-8")?;
+        let mut input = &*read_stdin()?;
+        skip_byte_order_mark(&mut input)?;
+        let input = str::from_utf8(input).context("stdin is not UTF-8")?;
         let lines = (1..).zip(input.lines()).filter(|(_, line)| !line.trim().is_empty());
         let operations = lines
             .map(|(number, line)| {

@@ -197,6 +197,19 @@ fn bodies_keep_their_bytes() {
 }
 
 #[test]
+fn a_byte_order_mark_is_no_part_of_the_first_line() {
+    let cli = Cli::start();
+    cli.pipe("list push jobs --lines", "\u{feff}a\r\n\u{feff}b".as_bytes());
+    let push = r#"{"push": {"key": "jobs", "messages": [{"text": "c"}]}}"#;
+    cli.pipe("transact", format!("\u{feff}{push}\r\n").as_bytes());
+    cli.pipe("list push jobs", "\u{feff}whole".as_bytes());
+    for command in ["list push jobs --lines", "transact"] {
+        cli.fails(command, b"\xff\xfea\0\n\0b\0", "stdin is UTF-16");
+    }
+    assert_eq!(cli.ok("list range jobs"), "a\n\u{feff}b\nc\n\u{feff}whole\n");
+}
+
+#[test]
 fn lines_are_sent_as_they_arrive() {
     let cli = Cli::start();
     let mut producer = Running(cli.command("list push log --lines").spawn().unwrap());
