@@ -9,8 +9,8 @@ use tonic_types::StatusExt;
 use crate::proto::{
     admin_service_client::AdminServiceClient, batch_service_client::BatchServiceClient,
     delay_service_client::DelayServiceClient, delivery_service_client::DeliveryServiceClient,
-    list_service_client::ListServiceClient, pub_sub_service_client::PubSubServiceClient,
-    stream_service_client::StreamServiceClient,
+    import_service_client::ImportServiceClient, list_service_client::ListServiceClient,
+    pub_sub_service_client::PubSubServiceClient, stream_service_client::StreamServiceClient,
 };
 
 /// The most messages, ids or receipts that one call may carry.
@@ -73,7 +73,7 @@ macro_rules! services {
 services! {
     admin: AdminServiceClient, batch: BatchServiceClient, delay: DelayServiceClient,
     delivery: DeliveryServiceClient, list: ListServiceClient, pubsub: PubSubServiceClient,
-    stream: StreamServiceClient
+    stream: StreamServiceClient, import: ImportServiceClient
 }
 
 /// Whether a call failed because the broker is away, and not because it refused.

@@ -10,6 +10,7 @@ mod delay;
 mod delivery;
 mod feed;
 mod group;
+mod import;
 mod input;
 mod key;
 mod list;
@@ -86,6 +87,8 @@ enum Remote {
     Policy(policy::Args),
     /// Run the operations on stdin, one JSON object a line, all or none
     Transact(transact::Args),
+    /// Copy lists, sorted sets and streams from a running Redis
+    Import(import::Args),
     /// Show the broker at a glance
     Status,
 }
@@ -141,6 +144,7 @@ impl Remote {
             Self::Delivery(command) => command.run(client, out).await,
             Self::Policy(args) => args.run(client, out).await,
             Self::Transact(args) => args.run(client, out).await,
+            Self::Import(args) => args.run(client, out).await,
             Self::Status => {
                 out.details(client.admin().status(crate::proto::StatusRequest {}).await?.get_ref())
             }

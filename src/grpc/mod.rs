@@ -10,6 +10,7 @@ mod delay;
 mod delivery;
 mod guard;
 mod intake;
+mod import;
 mod list;
 mod operation;
 mod policy;
@@ -28,8 +29,9 @@ use crate::{
     proto::{
         DESCRIPTORS, admin_service_server::AdminServiceServer,
         batch_service_server::BatchServiceServer, delay_service_server::DelayServiceServer,
-        delivery_service_server::DeliveryServiceServer, list_service_server::ListServiceServer,
-        pub_sub_service_server::PubSubServiceServer, stream_service_server::StreamServiceServer,
+        delivery_service_server::DeliveryServiceServer, import_service_server::ImportServiceServer,
+        list_service_server::ListServiceServer, pub_sub_service_server::PubSubServiceServer,
+        stream_service_server::StreamServiceServer,
     },
 };
 
@@ -61,7 +63,7 @@ async fn routes(broker: Arc<Broker>) -> Routes {
         )*};
     }
     add!(AdminServiceServer, BatchServiceServer, DelayServiceServer, DeliveryServiceServer);
-    add!(ListServiceServer, PubSubServiceServer, StreamServiceServer);
+    add!(ImportServiceServer, ListServiceServer, PubSubServiceServer, StreamServiceServer);
 
     tokio::spawn(async move {
         broker.stopping().await;

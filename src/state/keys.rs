@@ -8,7 +8,7 @@ use super::{
     fact::{Key, Kind, Number, Stream},
 };
 use crate::{
-    model::{End, Glob, Name, Position, Quoted, Reason, Result, Right},
+    model::{End, Error, Glob, Name, Position, Quoted, Reason, Result, Right},
     storage::Reserve,
 };
 
@@ -33,6 +33,10 @@ pub struct KeyDetails {
     pub group_count: usize,
     /// With the id of its first entry.
     pub stream: Option<(Stream, Option<Position>)>,
+}
+
+pub(super) fn no_key(name: &[u8]) -> Error {
+    Reason::KeyNotFound.because(format!("there is no key {}; check its name", Quoted(name)))
 }
 
 impl Txn<'_> {
@@ -75,10 +79,7 @@ impl Txn<'_> {
 
     pub fn describe_key(&mut self, name: &[u8]) -> Result<KeyDetails> {
         self.rights.check(Right::Read, name)?;
-        let Some(key) = self.facts().key(name) else {
-            return Err(Reason::KeyNotFound
-                .because(format!("there is no key {}; check its name", Quoted(name))));
-        };
+        let key = self.facts().key(name).ok_or_else(|| no_key(name))?;
         let (number, summary) = (key.number, self.summarize(key));
         let stream = self.stream_numbered(number);
         let tables: Vec<_> = match stream {

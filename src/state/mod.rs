@@ -7,9 +7,11 @@
 mod delay;
 mod delivery;
 mod effect;
+mod export;
 mod fact;
 mod group;
 mod idempotency;
+mod import;
 mod keys;
 mod list;
 mod restate;
@@ -27,8 +29,10 @@ pub use delivery::{
     SourceDetails, Window, unnamed_consumer,
 };
 pub use effect::Effect;
+pub use export::Export;
 pub use fact::{Kind, Number};
 pub use idempotency::Idempotent;
+pub use import::{Draft, Head, Item};
 pub use keys::KeySummary;
 pub use restate::Straggler;
 pub use store::{Entry, Snapshot, Store};
