@@ -58,8 +58,8 @@ impl Shape {
         for member in message.fields() {
             let kind = member.kind();
             let mut shape = kind.as_message().map(Self::of).unwrap_or_default();
-            shape.counts_as = member.is_list().then(|| match kind.as_message() {
-                Some(kind) if kind.name() == "Field" => Element::Field,
+            shape.counts_as = member.is_list().then(|| match member.name() {
+                "fields" => Element::Field,
                 _ => Element::Item,
             });
             if shape.counts_as.is_some() || !shape.members.is_empty() {
