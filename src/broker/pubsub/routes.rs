@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn a_publish_tries_none_of_10_000_unrelated_prefix_patterns() {
         let (mut routes, mailbox) =
-            (Routes::default(), Arc::new(Mailbox::new(Arc::new(Rights::All))));
+            (Routes::default(), Arc::new(Mailbox::new(Arc::new(Rights::All), 0, Arc::default())));
         let patterns: Vec<_> = (0..10_000).map(|n| Name::new(format!("user.{n}.*"))).collect();
         for pattern in &patterns {
             routes.add(Scope::Pattern, pattern.clone(), 1, mailbox.clone());
