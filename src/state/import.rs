@@ -100,13 +100,19 @@ impl Txn<'_> {
         self.claim(Reserve::Producer, items.len() + dropped.len(), key.len() + bytes)?;
 
         dropped.into_iter().for_each(|owner| self.delete_all(owner));
-        let draft = found.unwrap_or_else(|| {
-            let name = draft_name(key, self.facts().counter() + 1);
-            self.create_key(&name, shape)
-        });
+        let draft = found.unwrap_or_else(|| self.create_draft(key, shape));
         items.iter().for_each(|item| self.put_item(draft, item));
         self.delete_key_if_empty(draft);
         Ok(draft)
+    }
+
+    /// Passes over any number whose draft name a user's key already has.
+    fn create_draft(&mut self, key: &[u8], shape: Shape) -> Number {
+        let next = self.facts().counter() + 1;
+        let is_taken = |number: &Number| self.facts().key(&draft_name(key, *number)).is_some();
+        let taken = (next..).take_while(is_taken).count();
+        let number = self.draw(taken) + taken as Number;
+        self.create_key(&draft_name(key, number), shape)
     }
 
     /// Refuses items that do not belong in a key of this `shape`, after what `draft` holds.

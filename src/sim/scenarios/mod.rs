@@ -7,6 +7,7 @@ mod dead_letters;
 mod delays;
 mod field_reports;
 mod idempotency;
+mod imports;
 mod leases;
 mod lists;
 mod sessions;
