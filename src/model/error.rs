@@ -73,7 +73,7 @@ impl Reason {
 
     /// An error for this reason. `message` should say what to do about it.
     #[cold]
-    pub fn because(self, message: impl Into<String>) -> Error {
+    pub(crate) fn because(self, message: impl Into<String>) -> Error {
         Error { reason: self, message: message.into() }
     }
 }
