@@ -34,13 +34,7 @@ impl Args {
         let maximum = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
-        // One core is left to the commit thread, which every reply waits for.
-        let workers = std::thread::available_parallelism()?.get().saturating_sub(1).max(1);
-        tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(workers)
-            .enable_all()
-            .build()?
-            .block_on(serve(self.config))
+        tokio::runtime::Runtime::new()?.block_on(serve(self.config))
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     io,
+    ops::Range,
     sync::{
         Arc,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -249,38 +250,53 @@ impl Log {
 
     fn read_with(
         &self,
-        mut locations: &[Location],
+        locations: &[Location],
         read: impl Fn(&dyn File, &mut [u8], u64) -> io::Result<()>,
     ) -> Result<Vec<Payload>> {
+        let runs: Vec<_> = runs(locations).collect();
+        let files: Vec<_> = {
+            let segments = self.segments.read();
+            let file = |(_, run): &(_, &[Location])| Some(segments.get(&run[0].segment)?.file.clone());
+            runs.iter().map(file).collect()
+        };
+        let mut buffer = vec![0; runs.iter().map(|(bytes, _)| bytes.len()).sum()];
+        let mut unread = &mut buffer[..];
+        for ((bytes, run), file) in runs.iter().zip(files) {
+            let part = unread.split_off_mut(..bytes.len()).expect("the buffer holds every run");
+            file.ok_or_else(|| io::ErrorKind::NotFound.into())
+                .and_then(|file| read(&*file, part, bytes.start.into()))
+                .map_err(|error| Error::in_file(segment::name(run[0].segment))(error))?;
+        }
+        let (buffer, mut start) = (Bytes::from(buffer), 0);
         let mut payloads = Vec::with_capacity(locations.len());
-        while let [first, ..] = locations {
-            let (mut start, mut end) = (first.offset, first.end());
-            let together = locations.iter().take_while(|at| {
-                let near = at.segment == first.segment
-                    && at.offset <= end + MAX_GAP_BYTES
-                    && start <= at.end() + MAX_GAP_BYTES;
-                if near {
-                    (start, end) = (start.min(at.offset), end.max(at.end()));
-                }
-                near
-            });
-            let (neighbours, rest) = locations.split_at(together.count());
-            let mut buffer = vec![0; (end - start) as usize];
-            self.segment(first.segment)
-                .ok_or_else(|| io::ErrorKind::NotFound.into())
-                .and_then(|segment| read(&*segment.file, &mut buffer, start.into()))
-                .map_err(|error| Error::in_file(segment::name(first.segment))(error))?;
-            let buffer = Bytes::from(buffer);
-            payloads.extend(neighbours.iter().map(|at| {
-                Payload::verify(
-                    buffer.slice((at.offset - start) as usize..(at.end() - start) as usize),
-                    *at,
-                )
+        for (bytes, run) in runs {
+            payloads.extend(run.iter().map(|at| {
+                let from = start + (at.offset - bytes.start) as usize;
+                Payload::verify(buffer.slice(from..from + at.len as usize), *at)
             }));
-            locations = rest;
+            start += bytes.len();
         }
         Ok(payloads)
     }
+}
+
+/// Splits `locations` into runs of neighbours, each with the bytes of its segment that hold it.
+fn runs(mut locations: &[Location]) -> impl Iterator<Item = (Range<u32>, &[Location])> {
+    std::iter::from_fn(move || {
+        let first = *locations.first()?;
+        let mut bytes = first.offset..first.end();
+        let together = locations.iter().take_while(|at| {
+            let near = at.segment == first.segment
+                && at.offset <= bytes.end + MAX_GAP_BYTES
+                && bytes.start <= at.end() + MAX_GAP_BYTES;
+            if near {
+                bytes = bytes.start.min(at.offset)..bytes.end.max(at.end());
+            }
+            near
+        });
+        let run = locations.split_off(..together.count())?;
+        Some((bytes, run))
+    })
 }
 
 /// Keeps a torn frame's bytes for whoever wants to look. No reply ever depended on them, so a
