@@ -17,6 +17,9 @@ use crate::{
     storage::Reserve,
 };
 
+/// More would push each other out of the processor's cache.
+const PREFETCHED_MEMBERS: usize = 1_000;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Due {
     AfterMs(u64),
@@ -229,6 +232,8 @@ impl Txn<'_> {
         ranks: Range<usize>,
         budget: &mut Budget,
     ) -> Vec<Delayed> {
+        let likely = ranks.len().min(budget.messages).min(PREFETCHED_MEMBERS);
+        self.facts().prefetch_members(set, ranks.start..ranks.start + likely);
         self.facts()
             .members(set, ranks)
             .take_while(|(member, payload)| budget.admit(Delayed::reply_bytes(member, *payload)))

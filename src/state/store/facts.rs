@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hint::black_box,
     ops::{Bound, Range},
 };
 
@@ -340,6 +341,16 @@ impl Facts {
     ) -> impl DoubleEndedIterator<Item = (&Member, Option<Location>)> {
         let slots = self.set(key).map(|set| set.slots(ranks)).into_iter().flatten();
         slots.map(|slot| (fact!(self, slot, Member), self.slab[slot].payload))
+    }
+
+    /// Draws members that are about to be taken into the processor's cache. They lie scattered, and
+    /// in a loop that does nothing else the waits for memory overlap.
+    pub fn prefetch_members(&self, key: Number, ranks: Range<usize>) {
+        let Some(set) = self.set(key).filter(|_| ranks.len() > 1) else { return };
+        for stored in set.slots(ranks.clone()).map(|slot| &self.slab[slot]) {
+            black_box((stored.home, stored.fact.log_bytes()));
+        }
+        set.prefetch(ranks);
     }
 
     pub fn table(&self, table: Number) -> &Table {

@@ -3,7 +3,7 @@
 use std::{ops::Range, slice};
 
 const MAX_ITEMS: usize = 64;
-const MAX_CHILDREN: usize = 64;
+const MAX_CHILDREN: usize = 32;
 
 /// Emptied nodes are dropped, and sparse ones left as they are: a queue drains in order.
 pub enum Ranked<T> {
@@ -13,7 +13,7 @@ pub enum Ranked<T> {
 
 pub struct Child<T> {
     /// Above every item of the children before it, and not above any of its own.
-    /// The first child's is never looked at.
+    /// The first child's means nothing.
     low: T,
     len: usize,
     node: Ranked<T>,
@@ -54,14 +54,17 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
         Child { low, len: self.len(), node: self }
     }
 
+    /// It scans rather than bisects: a node that is out of the cache then costs one wait for memory
+    /// instead of five, and an item that belongs last costs one comparison.
     fn insert_or_split(&mut self, item: T) -> Option<Child<T>> {
         let right = match self {
             Self::Leaf(items) => {
-                items.insert(items.partition_point(|other| *other < item), item);
+                let before = items.iter().rposition(|other| *other < item);
+                items.insert(before.map_or(0, |at| at + 1), item);
                 (items.len() == MAX_ITEMS).then(|| Self::Leaf(items.split_off(MAX_ITEMS / 2)))
             }
             Self::Inner(children) => {
-                let at = child_at(children, |low| *low <= item);
+                let at = children.iter().rposition(|child| child.low <= item).unwrap_or(0);
                 children[at].len += 1;
                 let right = children[at].node.insert_or_split(item)?;
                 children[at].len -= right.len;

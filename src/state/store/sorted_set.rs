@@ -1,6 +1,6 @@
 //! The lookups of one sorted set: by name, by id and by rank.
 
-use std::{borrow::Cow, hash::BuildHasher, ops::Range};
+use std::{borrow::Cow, hash::BuildHasher, hint::black_box, ops::Range};
 
 use foldhash::{HashMap, fast::RandomState};
 use hashbrown::HashTable;
@@ -92,6 +92,14 @@ impl SortedSet {
 
     pub(super) fn slots(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = Slot> {
         self.ranked.range(ranks).map(|(.., slot)| *slot)
+    }
+
+    /// See [`Facts::prefetch_members`](super::Facts::prefetch_members).
+    pub(super) fn prefetch(&self, ranks: Range<usize>) {
+        let hashes: Vec<_> = self.ranked.range(ranks).map(|(_, name, _)| self.hash(name)).collect();
+        for hash in hashes {
+            black_box(self.by_name.find(spread(hash), |(other, _)| *other == hash));
+        }
     }
 
     pub(super) fn into_slots(self) -> impl Iterator<Item = Slot> + Send {
