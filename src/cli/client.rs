@@ -59,6 +59,13 @@ pub struct Client {
     transport: Transport,
 }
 
+impl Client {
+    /// For a call with a codec of its own.
+    pub(super) fn untyped(&self) -> tonic::client::Grpc<Transport> {
+        tonic::client::Grpc::new(self.transport.clone())
+    }
+}
+
 macro_rules! services {
     ($($name:ident: $client:ident),*) => {
         impl Client {$(

@@ -3,7 +3,7 @@
 use std::{fmt::Display, future::Future, sync::Arc, time::Duration};
 
 use axum::http::HeaderMap;
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use hyper::body::Frame;
 use prost::Message;
@@ -136,7 +136,11 @@ impl Call {
     ///
     /// The replies go around the returned stream: tonic would keep a buffer the size of the largest
     /// for as long as the call lasts, outside the memory budget.
-    pub fn stream<S: ReplySource>(self, first: S::Reply, source: S) -> Response<Replies<S::Reply>> {
+    pub fn stream<S: ReplySource, R: Send + 'static>(
+        self,
+        first: S::Reply,
+        source: S,
+    ) -> Response<Replies<R>> {
         let (sender, receiver) = mpsc::channel(1);
         *self.admitted.replies.lock() = Some(receiver);
         tokio::spawn(async move {
@@ -181,12 +185,23 @@ impl Call {
     }
 }
 
-fn encode(reply: impl Message) -> Bytes {
-    let len = reply.encoded_len();
-    let mut bytes = Vec::with_capacity(PREFIX_BYTES + len);
-    bytes.put_u8(0);
-    bytes.put_u32(len as u32);
-    reply.encode_raw(&mut bytes);
+/// One reply of a server stream.
+pub trait Streamed: Send + 'static {
+    fn append_to(self, out: &mut Vec<u8>);
+}
+
+impl<M: Message + 'static> Streamed for M {
+    fn append_to(self, out: &mut Vec<u8>) {
+        out.reserve(self.encoded_len());
+        self.encode_raw(out);
+    }
+}
+
+fn encode(reply: impl Streamed) -> Bytes {
+    let mut bytes = vec![0; PREFIX_BYTES];
+    reply.append_to(&mut bytes);
+    let len = (bytes.len() - PREFIX_BYTES) as u32;
+    bytes[1..PREFIX_BYTES].copy_from_slice(&len.to_be_bytes());
     bytes.into()
 }
 
@@ -196,7 +211,7 @@ pub fn received<T>(mut receiver: mpsc::Receiver<T>) -> impl futures_util::Stream
 
 /// The replies of a server stream.
 pub trait ReplySource: Send + 'static {
-    type Reply: Message + 'static;
+    type Reply: Streamed;
 
     /// The next reply, within a heartbeat, or `None` to end the stream.
     fn next(&mut self, call: &Call) -> impl Future<Output = Result<Option<Self::Reply>>> + Send;

@@ -39,25 +39,29 @@ impl Content for proto::Message {
     }
 }
 
-fn text(bytes: &[u8], as_text: bool) -> Option<String> {
-    Some(as_text.then(|| str::from_utf8(bytes))?.ok()?.to_owned())
+/// The bytes as text, if that is asked for and they are.
+pub fn text(bytes: &[u8], as_text: bool) -> Option<&str> {
+    as_text.then(|| str::from_utf8(bytes))?.ok()
+}
+
+pub fn fields(message: &Message, as_text: bool) -> Vec<proto::Field> {
+    let fields = message.fields().map(|(name, value)| proto::Field {
+        name: String::from_utf8_lossy(name).into_owned(),
+        value: Some(match text(value, as_text) {
+            Some(text) => Value::Text(text.into()),
+            None => Value::Data(message.payload().slice_ref(value)),
+        }),
+    });
+    fields.collect()
 }
 
 pub fn message(message: Message, as_text: bool) -> proto::Message {
-    let fields = message.fields().map(|(name, value)| proto::Field {
-        name: String::from_utf8_lossy(name).into_owned(),
-        value: Some(
-            text(value, as_text)
-                .map_or_else(|| Value::Data(message.payload().slice_ref(value)), Value::Text),
-        ),
-    });
-    let fields = fields.collect();
-    proto::Message { fields, ..body(message.into_body(), as_text) }
+    proto::Message { fields: fields(&message, as_text), ..body(message.into_body(), as_text) }
 }
 
 pub fn body(bytes: Bytes, as_text: bool) -> proto::Message {
     proto::Message {
-        body: Some(text(&bytes, as_text).map_or(Body::Data(bytes), Body::Text)),
+        body: Some(text(&bytes, as_text).map(String::from).map_or(Body::Data(bytes), Body::Text)),
         fields: Vec::new(),
     }
 }

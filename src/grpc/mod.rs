@@ -5,6 +5,7 @@ mod batch;
 mod call;
 mod census;
 mod convert;
+mod copies;
 mod dead;
 mod delay;
 mod delivery;

@@ -7,11 +7,13 @@ use tonic::{Request, Response};
 use super::{
     Api, Reply,
     call::{Call, HEARTBEAT, Replies, ReplySource},
-    convert, operation,
+    convert,
+    copies::Copies,
+    operation,
 };
 use crate::{
     broker::pubsub::{Copy, Scope, Subscriber},
-    model::{Budget, Name, Result},
+    model::{Budget, Result},
     proto::{self, pub_sub_service_server::PubSubService},
 };
 
@@ -33,7 +35,7 @@ struct Subscribe {
 }
 
 impl ReplySource for Subscribe {
-    type Reply = proto::SubscribeResponse;
+    type Reply = Copies;
 
     async fn next(&mut self, call: &Call) -> Result<Option<Self::Reply>> {
         if self.copies.is_empty() {
@@ -45,31 +47,21 @@ impl ReplySource for Subscribe {
             call.tab().reserve(self.subscriber.mailbox.next_bytes(BATCH_BYTES)).await;
             self.copies = self.subscriber.mailbox.take(BATCH_BYTES, call.broker.now_ms())?.into();
         }
-        let (mut messages, mut budget) = (Vec::new(), Budget::reply(usize::MAX));
-        while let Some(Copy { publication, pattern }) = self.copies.front() {
-            let (channel, pattern) = (
-                publication.channel.to_text(),
-                pattern.as_ref().map(Name::to_text).unwrap_or_default(),
-            );
+        let (mut runs, mut budget) = (Vec::new(), Budget::reply(usize::MAX));
+        while let Some(copy @ Copy { publication, pattern }) = self.copies.front() {
+            let route_bytes = publication.channel.len() + pattern.as_deref().map_or(0, <[u8]>::len);
             let unsent = publication.messages[self.sent..].iter();
-            for message in unsent.take_while(|message| {
-                budget.admit(message.payload().len() + channel.len() + pattern.len())
-            }) {
-                let message = Some(convert::message(message.clone(), self.as_text));
-                messages.push(proto::ChannelMessage {
-                    channel: channel.clone(),
-                    pattern: pattern.clone(),
-                    message,
-                });
-                self.sent += 1;
-            }
+            let fitting = unsent.take_while(|it| budget.admit(it.payload().len() + route_bytes));
+            let run = self.sent..self.sent + fitting.count();
+            self.sent = run.end;
+            runs.push((copy.clone(), run));
             if self.sent < publication.messages.len() {
                 break;
             }
             self.copies.pop_front();
             self.sent = 0;
         }
-        Ok(Some(proto::SubscribeResponse { messages, subscription_id: String::new() }))
+        Ok(Some(Copies { runs, as_text: self.as_text, ..Copies::default() }))
     }
 }
 
@@ -100,10 +92,8 @@ impl PubSubService for Api {
         call.check_count(add.len())?;
         let subscriber = call.broker.pubsub.subscriber(call.rights.clone());
         call.broker.pubsub.update(&call.rights, subscriber.id, &add, &[])?;
-        let confirmation = proto::SubscribeResponse {
-            messages: Vec::new(),
-            subscription_id: format!("{:032x}", subscriber.id),
-        };
+        let confirmation =
+            Copies { subscription_id: format!("{:032x}", subscriber.id), ..Copies::default() };
         Ok(call.stream(
             confirmation,
             Subscribe { subscriber, as_text: request.as_text, copies: VecDeque::new(), sent: 0 },

@@ -9,6 +9,7 @@ use tonic::Streaming;
 use super::{
     Client, body,
     driver::{Driver, GROUP, Kind, Place, Sink, WAIT, random_due_ms},
+    subscription::Subscription,
 };
 use crate::{
     cli::client::{MAX_BATCH, next_page},
@@ -19,7 +20,7 @@ pub struct Grpc {
     client: Client,
     consumer: String,
     pipeline: Option<(mpsc::Sender<PipelineRequest>, Streaming<PipelineResponse>)>,
-    subscription: Option<Streaming<SubscribeResponse>>,
+    subscription: Option<Subscription>,
 }
 
 impl Grpc {
@@ -121,31 +122,26 @@ impl Driver for Grpc {
     }
 
     async fn subscribe(&mut self, to: &Place) -> Result<()> {
-        let request = SubscribeRequest { channels: vec![to.key.clone()], ..Default::default() };
-        let replies = self.client.pubsub().subscribe(request).await?.into_inner();
-        self.subscription.insert(replies).message().await?;
+        self.subscription = Some(Subscription::open(&self.client, &to.key).await?);
         Ok(())
     }
 
     async fn take(&mut self, from: &Place, max: usize, wait: bool, sink: Sink<'_>) -> Result<()> {
         let (key, max) = (from.key.clone(), max as u32);
-        let mut sink = |message: Option<&Message>| sink(message.map_or(&[], body));
+        let mut show = |message: Option<&Message>| sink(message.map_or(&[], body));
         match from.kind {
             Kind::List => {
                 let request = PopRequest { keys: vec![key], max, ..Default::default() };
                 let reply = self.client.list().pop(request).await?.into_inner();
-                reply.messages.iter().for_each(|message| sink(Some(message)));
+                reply.messages.iter().for_each(|message| show(Some(message)));
             }
             Kind::Delayed => {
                 let request = PopDueRequest { key, max, ..Default::default() };
                 let reply = self.client.delay().pop_due(request).await?.into_inner();
-                reply.items.iter().for_each(|item| sink(item.message.as_ref()));
+                reply.items.iter().for_each(|item| show(item.message.as_ref()));
             }
             Kind::Channel => {
-                let replies = self.subscription.as_mut().context("not subscribed")?;
-                let reply =
-                    replies.message().await?.context("the broker ended the subscription")?;
-                reply.messages.iter().for_each(|copy| sink(copy.message.as_ref()));
+                self.subscription.as_mut().context("not subscribed")?.read(sink).await?
             }
             Kind::Stream => {
                 let request = ReceiveRequest {
@@ -157,7 +153,7 @@ impl Driver for Grpc {
                 };
                 let deliveries =
                     self.client.delivery().receive(request).await?.into_inner().deliveries;
-                deliveries.iter().for_each(|delivery| sink(delivery.message.as_ref()));
+                deliveries.iter().for_each(|delivery| show(delivery.message.as_ref()));
                 if !deliveries.is_empty() {
                     let receipts =
                         deliveries.into_iter().map(|delivery| delivery.receipt).collect();

@@ -7,6 +7,7 @@ pub mod bodies;
 pub mod driver;
 mod grpc;
 pub mod resp;
+mod subscription;
 pub mod workload;
 
 use std::time::Duration;
