@@ -5,10 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::MutexGuard;
+
 use super::engine::{Core, Engine};
 use crate::{
     model::{Error, Result},
-    storage::Sealed,
+    storage::{Journal, Sealed},
 };
 
 /// After this much quiet an empty frame is written, to prove that the last real one was synced.
@@ -17,6 +19,9 @@ const QUIET_MS: u64 = 100;
 const MAX_SLEEP_MS: u64 = 1_000;
 /// How long timed work is put off when the disk has no room for it.
 const TIMER_RETRY_MS: u64 = 100;
+/// Beside a write that is larger or slower than this, waking a thread costs too little to matter.
+const BRIEF_BYTES: usize = 64 << 10;
+const BRIEF_SYNC: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
 pub(super) struct CommitState {
@@ -25,7 +30,19 @@ pub(super) struct CommitState {
     timers_failed_ms: Option<u64>,
     /// Set while the thread sleeps: when it will wake by itself.
     asleep_until_ms: Option<u64>,
+    /// The visits that have had to wait since the last frame was begun.
+    waiting_visits: usize,
+    /// Whether the last frame was brief, and written for one visit.
+    last_was_lone: bool,
+    /// A frame is being written, by whichever thread.
+    writing: bool,
     stopping: bool,
+}
+
+impl CommitState {
+    fn is_idle(&self) -> bool {
+        self.asleep_until_ms.is_some() && !self.writing
+    }
 }
 
 impl Core {
@@ -42,12 +59,24 @@ impl Core {
         [self.timers_due_ms(), alarm_ms, mark_ms].into_iter().flatten().min().unwrap_or(u64::MAX)
     }
 
+    /// Counts a visit that must wait for a sync. Says whether it seems to have the broker to itself,
+    /// in which case it should call [`Engine::commit_here`] instead of waking the commit thread.
+    pub(super) fn waits_alone(&mut self) -> bool {
+        self.commit.waiting_visits += 1;
+        let CommitState { waiting_visits, last_was_lone, .. } = self.commit;
+        waiting_visits == 1
+            && last_was_lone
+            && self.tail.pending_bytes() < BRIEF_BYTES
+            && self.commit.is_idle()
+    }
+
     /// Whether the commit thread must be woken after a visit. It is then taken to be awake.
     pub(super) fn commit_is_wanted(&mut self, has_unsynced: bool) -> bool {
-        let wanted = self
-            .commit
-            .asleep_until_ms
-            .is_some_and(|until_ms| has_unsynced || self.next_deadline_ms() < until_ms);
+        let wanted = !self.commit.writing
+            && self
+                .commit
+                .asleep_until_ms
+                .is_some_and(|until_ms| has_unsynced || self.next_deadline_ms() < until_ms);
         if wanted {
             self.commit.asleep_until_ms = None;
         }
@@ -110,21 +139,52 @@ impl Engine {
         Ok(())
     }
 
+    /// Writes the next frame, without the lock meanwhile. Says whether there was one.
+    fn commit(&self, core: &mut MutexGuard<Core>) -> Result<bool> {
+        let Some(frame) = self.begin_commit(core)? else { return Ok(false) };
+        let (visits, began) = (std::mem::take(&mut core.commit.waiting_visits), Instant::now());
+        core.commit.writing = true;
+        MutexGuard::unlocked(core, || self.finish_commit(frame))?;
+        core.commit.writing = false;
+        core.commit.last_was_lone =
+            visits <= 1 && core.commit.waiting_visits == 0 && began.elapsed() < BRIEF_SYNC;
+        Ok(true)
+    }
+
+    /// Commits on the caller's thread, unless the commit thread has been woken meanwhile. That
+    /// spares a lone client two thread switches, which take about as long as a fast disk's sync.
+    pub(super) fn commit_here(&self) {
+        let mut core = self.core.lock();
+        if core.commit.is_idle() {
+            let _ = self.guarded(|| self.commit(&mut core));
+            let has_work = core.tail.observed() > self.durable_through() || core.commit.stopping;
+            self.wake_commit_if_wanted(core, has_work);
+        }
+    }
+
+    pub(super) fn wake_commit_if_wanted(&self, mut core: MutexGuard<Core>, has_unsynced: bool) {
+        if core.commit_is_wanted(has_unsynced) {
+            drop(core);
+            self.commit_wanted.notify_one();
+        }
+    }
+
     /// The commit thread. It never waits for more work while it has some.
     pub(super) fn run_commits(&self) {
         let mut core = self.core.lock();
-        while let Ok(frame) = self.begin_commit(&mut core) {
-            if let Some(frame) = frame {
-                let _ = parking_lot::MutexGuard::unlocked(&mut core, || self.finish_commit(frame));
-                continue;
-            }
-            if core.commit.stopping {
-                return;
-            }
-            let until_ms = core.next_deadline_ms();
+        while self.fault().is_none() {
+            let until_ms = if core.commit.writing {
+                u64::MAX
+            } else {
+                match self.commit(&mut core) {
+                    Ok(true) => continue,
+                    Ok(false) if !core.commit.stopping => core.next_deadline_ms(),
+                    _ => return,
+                }
+            };
             core.commit.asleep_until_ms = Some(until_ms);
             match until_ms.saturating_sub(self.now_ms()) {
-                0 => parking_lot::MutexGuard::bump(&mut core),
+                0 => MutexGuard::bump(&mut core),
                 _ if until_ms == u64::MAX => self.commit_wanted.wait(&mut core),
                 sleep_ms => drop(
                     self.commit_wanted

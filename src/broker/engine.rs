@@ -152,7 +152,10 @@ impl Engine {
         rights: &Arc<Rights>,
         visit: impl FnOnce(&mut Visit) -> T,
     ) -> Result<Pending<T>> {
-        self.visit_locked(self.enter()?, rights, visit)
+        let mut core = self.enter()?;
+        let pending = self.visit_core(&mut core, rights, visit)?;
+        self.wake_commit_if_wanted(core, pending.frame > self.durable_through());
+        Ok(pending)
     }
 
     fn enter(&self) -> Result<MutexGuard<'_, Core>> {
@@ -171,21 +174,6 @@ impl Engine {
             self.wake_upkeep(&mut core);
         }
         Ok((!upkeep_is_behind && core.tail.pending_bytes() < MAX_PENDING_BYTES).then_some(core))
-    }
-
-    pub(super) fn visit_locked<T>(
-        &self,
-        mut core: MutexGuard<Core>,
-        rights: &Arc<Rights>,
-        visit: impl FnOnce(&mut Visit) -> T,
-    ) -> Result<Pending<T>> {
-        let pending = self.visit_core(&mut core, rights, visit)?;
-        let wake = core.commit_is_wanted(pending.frame > self.durable_through());
-        drop(core);
-        if wake {
-            self.commit_wanted.notify_one();
-        }
-        Ok(pending)
     }
 
     pub(super) fn visit_core<T>(

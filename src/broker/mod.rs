@@ -104,8 +104,20 @@ impl Broker {
     ) -> Result<Pending<T>> {
         loop {
             let relief = self.relief.notified();
-            if let Some(core) = self.enter_unless_congested()? {
-                return self.visit_locked(core, rights, visit);
+            if let Some(mut core) = self.enter_unless_congested()? {
+                let pending = self.visit_core(&mut core, rights, visit)?;
+                let must_wait = pending.frame > self.durable_through();
+                if must_wait && core.waits_alone() {
+                    let engine = self.engine.clone();
+                    tokio::spawn(async move {
+                        // Any other request that has arrived goes first, and wakes the thread.
+                        tokio::task::yield_now().await;
+                        engine.commit_here();
+                    });
+                } else {
+                    self.wake_commit_if_wanted(core, must_wait);
+                }
+                return Ok(pending);
             }
             relief.await;
         }

@@ -256,7 +256,8 @@ impl Log {
         let runs: Vec<_> = runs(locations).collect();
         let files: Vec<_> = {
             let segments = self.segments.read();
-            let file = |(_, run): &(_, &[Location])| Some(segments.get(&run[0].segment)?.file.clone());
+            let file =
+                |(_, run): &(_, &[Location])| Some(segments.get(&run[0].segment)?.file.clone());
             runs.iter().map(file).collect()
         };
         let mut buffer = vec![0; runs.iter().map(|(bytes, _)| bytes.len()).sum()];
