@@ -83,9 +83,9 @@ services! {
     stream: StreamServiceClient, import: ImportServiceClient
 }
 
-/// Whether a call failed because the broker is away, and not because it refused.
+/// Whether a call failed because the broker is away or going, and not because it refused.
 pub fn is_outage(status: &Status) -> bool {
-    status.code() == Code::Unavailable || status.source().is_some()
+    matches!(status.code(), Code::Unavailable | Code::Unknown) || status.source().is_some()
 }
 
 /// An error and its causes in one line, with the broker's reason if it gave one.
@@ -128,4 +128,10 @@ pub async fn pages<T: Default>(
 /// A reply's `next_page_token`, unless that was the last page.
 pub fn next_page(token: String) -> Option<String> {
     (!token.is_empty()).then_some(token)
+}
+
+#[test]
+fn a_broker_that_failed_amid_a_call_is_an_outage_and_a_refusal_is_not() {
+    assert!(is_outage(&crate::Reason::OutcomeUnknown.because("").into()));
+    assert!(!is_outage(&crate::Reason::DiskFull.because("").into()));
 }

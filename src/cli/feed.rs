@@ -3,7 +3,7 @@
 
 use std::{process, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
@@ -88,7 +88,8 @@ impl Feed {
                 Ok(Some(reply)) if reply.deliveries.is_empty() => continue,
                 Ok(Some(reply)) => return Ok(reply),
                 Err(status) if !is_outage(&status) => return Err(status.into()),
-                Ok(None) | Err(_) => note("the broker is away; waiting for it"),
+                Ok(None) => bail!("the consumer {:?} was deleted", self.request.consumer),
+                Err(_) => note("the broker is away; waiting for it"),
             }
             self.pause();
         }

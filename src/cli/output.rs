@@ -72,7 +72,7 @@ macro_rules! carriers {
 carriers! {
     ChannelMessage: |it| [it.channel.clone()],
     DeadLetter: |it| [it.id.clone(), format!("{} attempts", it.attempts), it.reason.clone()],
-    DelayedMessage: |it| [it.id.clone(), it.deliver_at.map_or("never".into(), |at| at.to_string())],
+    DelayedMessage: |it| [it.id.clone(), it.deliver_at.map_or("-".into(), |at| at.to_string())],
     Delivery: |it| [it.id.clone(), format!("attempt {}", it.attempt)],
     Entry: |it| [it.id.clone()],
 }

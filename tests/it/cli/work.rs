@@ -160,3 +160,16 @@ fn a_running_command_does_not_count_as_idle() {
     assert_eq!(worker.process.exit_code(), Some(0));
     assert_eq!(cli.ok("key list"), "");
 }
+
+#[test]
+fn a_worker_whose_consumer_is_deleted_takes_no_more_and_says_so() {
+    let cli = Cli::start();
+    cli.ok("list push jobs a");
+    let mut worker = Worker::start(&cli, "jobs --consumer w", GATED);
+    worker.process.prints("began a\n");
+    assert_eq!(cli.ok("delete-consumer jobs w"), "1\n");
+    worker.process.says("waiting for 1 running");
+    worker.finish("a");
+    worker.process.says("the consumer \"w\" was deleted");
+    assert_eq!((worker.process.exit_code(), cli.count("jobs", "ready")), (Some(1), 1.into()));
+}
