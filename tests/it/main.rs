@@ -2,6 +2,8 @@
 
 #![allow(dead_code)]
 
+mod architecture;
 mod cli;
+mod example;
 mod grpc;
 mod harness;
