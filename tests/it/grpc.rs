@@ -1,55 +1,98 @@
-//! The gRPC API from the outside.
+//! The gRPC API from the outside. Rules that need a clock or a crash are in `src/sim/scenarios`.
 
-use stowq::proto::*;
-use tonic::Code;
+mod bad_input;
+mod calls;
+mod dynamic;
+mod exactly_once;
+mod field_reports;
+mod transport;
 
-use crate::harness::{Broker, failure, messages, millis, source, text};
+use serde_json::{Value, json};
 
-#[tokio::test(flavor = "multi_thread")]
-async fn what_was_not_acked_survives_a_kill_a_stop_and_the_loss_of_the_index() {
-    let mut broker = Broker::start();
-    let push = PushRequest {
-        key: "jobs".into(),
-        messages: messages(["a", "b", "c"]),
-        ..Default::default()
-    };
-    assert_eq!(broker.client().list().push(push).await.unwrap().get_ref().length, 3);
-    let receive = ReceiveRequest {
-        source: source("jobs", ""),
-        max: 2,
-        lease: millis(100),
-        wait: millis(5_000),
-        ..Default::default()
-    };
-    let leased =
-        broker.client().delivery().receive(receive.clone()).await.unwrap().into_inner().deliveries;
-    let ack = AckRequest { receipts: vec![leased[0].receipt.clone()] };
-    assert!(broker.client().delivery().ack(ack).await.unwrap().get_ref().stale.is_empty());
+use self::dynamic::each;
+use crate::harness::{Broker, Client};
 
-    broker.restart();
-    broker.stop();
-    broker.restart();
-    broker.kill();
-    std::fs::remove_dir_all(broker.data_dir.join("index")).unwrap();
-    broker.restart();
+fn start() -> (Broker, Client) {
+    let broker = Broker::start();
+    let client = broker.client();
+    (broker, client)
+}
 
-    let (client, mut left) = (broker.client(), Vec::new());
-    while left.len() < 2 {
-        let receive = ReceiveRequest { lease: None, ..receive.clone() };
-        let deliveries = client.delivery().receive(receive).await.unwrap().into_inner().deliveries;
-        assert!(!deliveries.is_empty());
-        left.extend(
-            deliveries
-                .into_iter()
-                .map(|delivery| (text(&delivery.message.unwrap()), delivery.attempt)),
-        );
+fn texts(words: &str) -> Vec<Value> {
+    words.split_whitespace().map(|text| json!({"text": text})).collect()
+}
+
+/// The text bodies of entries, deliveries or the like.
+fn bodies(items: &Value) -> Vec<Value> {
+    each(items, "/message/text")
+}
+
+/// A source of each type, under a key named after it.
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    List,
+    Delay,
+    Stream,
+}
+
+impl Kind {
+    const ALL: [Self; 3] = [Self::List, Self::Delay, Self::Stream];
+
+    fn key(self) -> String {
+        format!("{self:?}").to_lowercase()
     }
-    left.sort();
-    assert_eq!(left, [("b".into(), 2), ("c".into(), 1)]);
-    let append =
-        AppendRequest { key: "jobs".into(), messages: messages(["x"]), ..Default::default() };
-    assert_eq!(
-        failure(client.stream().append(append).await),
-        (Code::FailedPrecondition, "WRONG_TYPE".into())
-    );
+
+    fn source(self) -> Value {
+        json!({"key": self.key(), "group": if let Self::Stream = self { "workers" } else { "" }})
+    }
+
+    async fn create(self, client: &Client) -> Value {
+        if let Self::Stream = self {
+            client.ok("Stream/CreateGroup", self.source()).await;
+        }
+        self.source()
+    }
+
+    /// The call that makes `messages` ready, and its request.
+    fn write(self, messages: Vec<Value>) -> (&'static str, Value) {
+        match self {
+            Self::List => ("List/Push", json!({"key": self.key(), "messages": messages})),
+            Self::Stream => ("Stream/Append", json!({"key": self.key(), "messages": messages})),
+            Self::Delay => {
+                let items = messages.into_iter().map(|message| json!({"message": message}));
+                ("Delay/Schedule", json!({"key": self.key(), "items": Value::from_iter(items)}))
+            }
+        }
+    }
+
+    /// The same, as an `Operation`.
+    fn operation(self, messages: Vec<Value>) -> Value {
+        let (method, request) = self.write(messages);
+        json!({method.split_once('/').unwrap().1.to_lowercase(): request})
+    }
+
+    async fn produce(self, client: &Client, messages: Vec<Value>) -> Value {
+        let (method, request) = self.write(messages);
+        client.ok(method, request).await
+    }
+
+    async fn receive(self, client: &Client, max: u32) -> Value {
+        let request =
+            json!({"source": self.source(), "consumer": "w", "max": max, "as_text": true});
+        client.ok("Delivery/Receive", request).await["deliveries"].take()
+    }
+
+    /// How many messages are ready, leased, waiting and dead.
+    async fn counts(self, client: &Client) -> [u64; 4] {
+        let details = match client.call("Admin/DescribeKey", json!({"key": self.key()})).await {
+            Err(status) if status.code() == tonic::Code::NotFound => return [0; 4],
+            details => details.unwrap(),
+        };
+        let counts = &details["sources"][0]["counts"];
+        ["ready", "leased", "waiting", "dead"].map(|state| counts[state].as_u64().unwrap())
+    }
+}
+
+fn receipts(deliveries: &Value) -> Value {
+    json!({"receipts": each(deliveries, "/receipt")})
 }
