@@ -9,6 +9,7 @@ mod broker;
 #[doc(hidden)]
 pub mod cli;
 mod grpc;
+mod http;
 mod model;
 pub mod proto;
 mod server;

@@ -161,6 +161,15 @@ impl Server {
         Resp::connect(&self.address).await
     }
 
+    /// Runs `stowq backup` into a directory on the same disk.
+    pub async fn back_up(&self) -> Result<()> {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_stowq"));
+        command.args(["backup", "--server", &self.address]).arg(self.dir.path().join("backup"));
+        let output = command.kill_on_drop(true).output().await?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(())
+    }
+
     /// stowq's data directory.
     pub fn data_dir(&self) -> PathBuf {
         self.dir.path().join("data")

@@ -43,6 +43,9 @@ pub async fn run(bench: &Bench) {
         .compare("steady/stall-delete", &[Grpc], async |it| stall_in_delete(it, entries).await)
         .await;
     bench
+        .compare("steady/stall-backup", &[Grpc], async |it| stall_in_backup(it, entries).await)
+        .await;
+    bench
         .compare("steady/lateness", &[Grpc], async |it| lateness(it, entries / 10, duration).await)
         .await;
     bench.compare("steady/retries", &[Grpc], async |it| retries(it, entries / 10).await).await;
@@ -88,6 +91,11 @@ async fn stall_in_delete(server: &Server, entries: u64) -> Result<Vec<Sample>> {
         Ok(())
     };
     stall(server, &format!("a delete of {entries} entries"), delete).await
+}
+
+async fn stall_in_backup(server: &Server, entries: u64) -> Result<Vec<Sample>> {
+    backlog(server, Kind::Stream, "bench", entries).await?;
+    stall(server, &format!("a backup of {entries} entries"), server.back_up()).await
 }
 
 /// The longest that a small append takes while `work` runs, beside the longest that the disk

@@ -110,6 +110,8 @@ pub struct Survey {
 pub struct Backlog {
     pub source: Source,
     pub counts: Counts,
+    /// For a group, how many entries it has yet to be handed.
+    pub lag: u64,
     /// How long its oldest ready message has waited, or 0.
     pub oldest_ms: u64,
 }
@@ -165,10 +167,10 @@ impl Broker {
         let (began, mut survey, mut next) = (Instant::now(), Survey::default(), Some(0));
         let mut busiest = BinaryHeap::new();
         while let Some(from) = next {
-            let note = |source, counts: Counts| {
+            let note = |source, counts: Counts, lag| {
                 survey.counts += counts;
                 let unfinished = counts.ready + counts.leased + counts.waiting + counts.dead;
-                busiest.push((Reverse(unfinished), source, counts));
+                busiest.push((Reverse(unfinished), source, counts, lag));
                 if busiest.len() > NAMED_SOURCES {
                     busiest.pop();
                 }
@@ -182,14 +184,16 @@ impl Broker {
         let busiest = busiest.into_sorted_vec();
         let arrivals = self.visit(&self.own_rights, |visit| -> Vec<_> {
             let named = busiest.into_iter();
-            named.map(|(_, source, counts)| (visit.oldest_ready(&source), source, counts)).collect()
+            named
+                .map(|(_, source, counts, lag)| (visit.oldest_ready(&source), source, counts, lag))
+                .collect()
         })?;
         let took = began.elapsed();
         let (arrivals, pin) = self.durable(arrivals).await?;
         let (log, now_ms, known) = (self.log.clone(), self.now_ms(), surveyor.heads.clone());
         let dated = super::blocking(move || {
             let (_pin, mut heads, oldest) = (pin, HashMap::new(), log.manifest().oldest);
-            let sources = arrivals.into_iter().map(|(arrival, source, counts)| {
+            let sources = arrivals.into_iter().map(|(arrival, source, counts, lag)| {
                 let since_ms = arrival.and_then(|arrival| match arrival {
                     Arrival::AtMs(at_ms) => Some(at_ms),
                     Arrival::Written(head) => {
@@ -202,7 +206,7 @@ impl Broker {
                     }
                 });
                 let oldest_ms = since_ms.map_or(0, |since_ms| now_ms.saturating_sub(since_ms));
-                Backlog { source, counts, oldest_ms }
+                Backlog { source, counts, lag, oldest_ms }
             });
             Ok((sources.collect(), heads))
         });

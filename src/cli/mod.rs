@@ -1,6 +1,7 @@
 //! The `stowq` command. Each file is one family of commands.
 
 mod args;
+mod backup;
 #[doc(hidden)]
 pub mod bench;
 mod client;
@@ -18,6 +19,7 @@ mod output;
 mod policy;
 mod pubsub;
 mod serve;
+mod status;
 mod stream;
 mod transact;
 mod work;
@@ -91,6 +93,8 @@ enum Remote {
     Import(import::Args),
     /// Show the broker at a glance
     Status,
+    /// Copy a running broker's data into a new data directory
+    Backup(backup::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -145,9 +149,8 @@ impl Remote {
             Self::Policy(args) => args.run(client, out).await,
             Self::Transact(args) => args.run(client, out).await,
             Self::Import(args) => args.run(client, out).await,
-            Self::Status => {
-                out.details(client.admin().status(crate::proto::StatusRequest {}).await?.get_ref())
-            }
+            Self::Status => status::run(client, out).await,
+            Self::Backup(args) => args.run(client).await,
         }
     }
 }

@@ -6,7 +6,6 @@
 use std::{
     fmt::{self, Display, Write as _},
     io::{self, IsTerminal, Write},
-    sync::LazyLock,
     time::Duration,
 };
 
@@ -14,11 +13,13 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use prost::Name;
 use prost_reflect::{
-    DescriptorPool, DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage,
-    SerializeOptions, Value,
+    DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
 };
 
-use crate::proto::{self, Message, field, message};
+use crate::proto::{
+    self, Message, field, message,
+    reflect::{JSON_STYLE, POOL},
+};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Client options")]
@@ -259,12 +260,8 @@ impl Output {
     }
 
     fn json(&mut self, record: &impl Name) -> Result<()> {
-        const STYLE: SerializeOptions = SerializeOptions::new()
-            .use_proto_field_name(true)
-            .stringify_64_bit_integers(false)
-            .skip_default_fields(false);
         let mut serializer = serde_json::Serializer::new(&mut self.buffer);
-        reflect(record)?.serialize_with_options(&mut serializer, &STYLE)?;
+        reflect(record)?.serialize_with_options(&mut serializer, &JSON_STYLE)?;
         Ok(writeln!(self.buffer)?)
     }
 
@@ -313,8 +310,6 @@ pub fn body(message: &Message) -> &[u8] {
 }
 
 pub fn descriptor<R: Name>() -> MessageDescriptor {
-    static POOL: LazyLock<DescriptorPool> =
-        LazyLock::new(|| DescriptorPool::decode(proto::DESCRIPTORS).expect("the build made them"));
     POOL.get_message_by_name(&R::full_name()).expect("generated from these descriptors")
 }
 

@@ -164,8 +164,8 @@ impl ReplySource for BackupSource {
 fn status_reply(status: &Status, survey: &Survey, gate: &Gate) -> proto::StatusResponse {
     let Status { traffic, meters, pubsub, .. } = status;
     let (counters, micros) = (&gate.counters, |us| Duration::from_micros(us).try_into().ok());
-    let sources =
-        survey.sources.iter().map(|Backlog { source, counts, oldest_ms }| proto::SourceStatus {
+    let sources = survey.sources.iter().map(|Backlog { source, counts, lag, oldest_ms }| {
+        proto::SourceStatus {
             key: source.key.to_text(),
             group: source.group.as_ref().map(Name::to_text).unwrap_or_default(),
             scheduled: counts.scheduled,
@@ -173,8 +173,10 @@ fn status_reply(status: &Status, survey: &Survey, gate: &Gate) -> proto::StatusR
             leased: counts.leased,
             waiting: counts.waiting,
             dead: counts.dead,
-            oldest: convert::duration(*oldest_ms),
-        });
+            lag: *lag,
+            oldest: convert::duration(*oldest_ms / 1000 * 1000),
+        }
+    });
     proto::StatusResponse {
         version: env!("CARGO_PKG_VERSION").into(),
         uptime: convert::duration(status.uptime_ms / 1000 * 1000),

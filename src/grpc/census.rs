@@ -4,12 +4,12 @@
 use std::sync::LazyLock;
 
 use foldhash::HashMap;
-use prost_reflect::{DescriptorPool, MessageDescriptor};
+use prost_reflect::MessageDescriptor;
 
 use super::{call::too_many, convert::invalid};
 use crate::{
     model::{Limits, Reason, Result},
-    proto::DESCRIPTORS,
+    proto::reflect::POOL,
 };
 
 /// A call may have this many fields for each message that it may have.
@@ -26,8 +26,7 @@ impl Method {
     /// Only those of `stowq.v1` are found.
     pub fn find(path: &str) -> Option<&'static Self> {
         static METHODS: LazyLock<HashMap<String, Method>> = LazyLock::new(|| {
-            let pool = DescriptorPool::decode(DESCRIPTORS).expect("the build made them");
-            let methods = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>());
+            let methods = POOL.services().flat_map(|service| service.methods().collect::<Vec<_>>());
             let methods = methods.map(|method| {
                 let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
                 let streams_requests = method.is_client_streaming();

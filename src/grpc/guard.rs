@@ -65,8 +65,12 @@ impl Admitted {
             true => None,
             false => Some(peer.authenticate_bearer(header)?),
         };
+        Self::open(grant, Tab::new(peer.clone()))
+    }
+
+    fn open(grant: Option<Arc<Grant>>, tab: Arc<Tab>) -> Result<Self> {
         let (request, replies) = Default::default();
-        Ok(Self { grant, tab: Tab::new(peer.clone()), request, replies, _open: peer.open_call()? })
+        Ok(Self { _open: tab.peer.open_call()?, grant, tab, request, replies })
     }
 
     pub async fn revoked(&self) -> Error {
@@ -120,6 +124,25 @@ impl Service {
             _ = self.broker.stopping() => connection.as_mut().graceful_shutdown(),
         }
         let _ = connection.await;
+    }
+
+    /// Makes a unary call with a small `request`, for a caller that another front end let in.
+    pub async fn call_within(
+        self: Arc<Self>,
+        path: String,
+        request: Vec<u8>,
+        grant: Arc<Grant>,
+        tab: Arc<Tab>,
+    ) -> Result<Bytes, Status> {
+        let body = [&[0][..], &(request.len() as u32).to_be_bytes(), &request].concat();
+        let request = Request::post(path).extension(Arc::new(Admitted::open(Some(grant), tab)?));
+        let request = request.body(axum::body::Body::from(body)).expect("the path is a method's");
+        let Ok(response) = self.routes.call(request).await;
+        if let Some(failure) = Status::from_header_map(response.headers()) {
+            return Err(failure);
+        }
+        let reply = axum::body::to_bytes(axum::body::Body::new(response.into_body()), usize::MAX);
+        Ok(reply.await.map_err(|error| Status::from_error(error.into()))?.split_off(PREFIX_BYTES))
     }
 
     async fn call(&self, call: Arc<Admitted>, request: Request<Incoming>) -> Response<Outgoing> {

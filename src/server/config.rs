@@ -19,6 +19,9 @@ pub struct Config {
     /// The address for gRPC; port 0 picks a free one
     #[arg(long, env = "STOWQ_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7470")]
     pub listen: SocketAddr,
+    /// The address for the console, metrics and probes [default: none]
+    #[arg(long, env = "STOWQ_HTTP_LISTEN", value_name = "ADDR")]
+    pub http_listen: Option<SocketAddr>,
 
     /// Require a token from this file, whose lines are like `TOKEN produce:orders read,consume:jobs.*`
     #[arg(long, env = "STOWQ_TOKENS", value_name = "FILE", help_heading = "Access")]
@@ -35,6 +38,15 @@ pub struct Config {
     /// Listen beyond loopback even without TLS or without tokens
     #[arg(long, env = "STOWQ_INSECURE", help_heading = "Access", value_parser = clap::builder::BoolishValueParser::new())]
     pub insecure: bool,
+    /// A host name that HTTP answers to even without tokens, beside addresses and localhost
+    #[arg(
+        long,
+        env = "STOWQ_HTTP_HOST",
+        value_name = "NAME",
+        help_heading = "Access",
+        value_delimiter = ','
+    )]
+    pub http_host: Vec<String>,
     /// Close a connection that has not authenticated after this long [default: 10s]
     #[arg(long, env = "STOWQ_AUTH_TIMEOUT", value_name = "DURATION", help_heading = "Access", value_parser = timeout)]
     pub auth_timeout: Option<Duration>,
@@ -109,11 +121,13 @@ impl Config {
         Self {
             data_dir: data_dir.into(),
             listen: ([127, 0, 0, 1], 0).into(),
+            http_listen: None,
             tokens: None,
             tls_cert: None,
             tls_key: None,
             tls_client_ca: None,
             insecure: false,
+            http_host: Vec::new(),
             auth_timeout: None,
             max_disk: None,
             segment_size: None,
@@ -176,5 +190,17 @@ impl Config {
             segment_bytes: self.segment_size.map(|size| size as u32),
         };
         broker::Config { limits, space }
+    }
+}
+
+#[test]
+fn loopback_or_tls_with_tokens_or_insecure_may_listen() {
+    let (plain, file) = (Config::new("data"), Some(PathBuf::from("file")));
+    let secure = Config { tokens: file.clone(), tls_cert: file, ..plain.clone() };
+    let insecure = Config { insecure: true, ..plain.clone() };
+    for (address, is_loopback) in [("127.1.2.3:1", true), ("[::1]:1", true), ("[::]:1", false)] {
+        let may = [&plain, &secure, &insecure]
+            .map(|it| it.check_exposure(address.parse().unwrap()).is_ok());
+        assert_eq!(may, [is_loopback, true, true]);
     }
 }

@@ -13,7 +13,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, blocking, gate::Gate},
-    grpc,
+    grpc, http,
     model::Result,
 };
 
@@ -41,6 +41,7 @@ pub struct Server {
     broker: Arc<Broker>,
     door: Door,
     grpc_address: SocketAddr,
+    http_address: Option<SocketAddr>,
 }
 
 /// Closes the listeners and every connection when it is dropped.
@@ -60,11 +61,20 @@ impl Server {
         };
         let grpc = bind(Protocol::Grpc, config.listen)?;
         let grpc_address = grpc.address;
+        let http = config.http_listen.map(|address| bind(Protocol::Http, address)).transpose()?;
+        let http_address = http.as_ref().map(|listener| listener.address);
 
         let (max, auth_timeout) = config.connections();
         let connections = Connections::new(Arc::new(Gate::new(config.gate())), max, auth_timeout);
         let door = Door(connections.clone());
         load_credentials(&config, &connections)?;
+
+        // Probes are answered during recovery. Other clients wait in their listeners' queues.
+        let console = http::Service::new(config.http_host.clone());
+        if let Some(listener) = http {
+            let console = console.clone();
+            connections.listen(listener, move |stream, peer| console.clone().serve(stream, peer));
+        }
 
         let (data_dir, broker) = (config.data_dir.clone(), config.broker());
         let broker = Arc::new(blocking(move || Broker::open(&data_dir, broker)).await?);
@@ -75,13 +85,25 @@ impl Server {
         tokio::spawn(make_rounds(broker.clone(), connections.clone()));
 
         let service = grpc::Service::new(broker.clone()).await;
+        let api = service.clone();
+        console.open(
+            broker.clone(),
+            Box::new(move |path, request, grant, tab| {
+                Box::pin(api.clone().call_within(path, request, grant, tab))
+            }),
+        );
         connections.listen(grpc, move |stream, peer| service.clone().serve(stream, peer));
-        Ok(Self { config, broker, door, grpc_address })
+        Ok(Self { config, broker, door, grpc_address, http_address })
     }
 
     /// Where gRPC is served.
     pub fn grpc_address(&self) -> SocketAddr {
         self.grpc_address
+    }
+
+    /// Where the console, metrics and probes are served, if anywhere.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
     }
 
     /// Reads the tokens and the certificates again. If any file is bad, nothing changes.

@@ -49,12 +49,12 @@ pub enum Arrival {
 }
 
 impl Txn<'_> {
-    /// Calls `each` for the sources of the keys numbered `from` and up, a slice of them at a time.
-    /// Returns how many entries their streams have, and the number to go on from.
+    /// Calls `each` with the counts and the lag of the sources of a slice of the keys numbered
+    /// `from` and up. Returns how many entries their streams have, and the number to go on from.
     pub fn survey(
         &mut self,
         from: Number,
-        mut each: impl FnMut(Source, Counts),
+        mut each: impl FnMut(Source, Counts, u64),
     ) -> (u64, Option<Number>) {
         const SLICE: usize = 1_000;
         let keys = self.facts().keys_by_number(from).take(SLICE);
@@ -68,7 +68,8 @@ impl Txn<'_> {
             }
             for table in tables {
                 let details = self.describe_source(table, &mut 0);
-                each(Source { key: key.clone(), group: details.group }, details.counts);
+                let lag = details.progress.map_or(0, |(_, lag)| lag);
+                each(Source { key: key.clone(), group: details.group }, details.counts, lag);
             }
         }
         (entries, next)

@@ -114,7 +114,7 @@ impl Tokens {
         }
         let digest = digest_of(token.ok_or_else(|| {
             Reason::Unauthenticated
-                .because("this broker needs a token; send it as `authorization: Bearer TOKEN`")
+                .because("this broker needs a token; send `authorization: Bearer TOKEN`, or set STOWQ_TOKEN for the command line")
         })?);
         let known = self.known.read();
         let found =
