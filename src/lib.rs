@@ -12,6 +12,7 @@ mod grpc;
 mod http;
 mod model;
 pub mod proto;
+mod resp;
 mod server;
 #[cfg(test)]
 mod sim;

@@ -46,7 +46,11 @@ async fn serve(config: Config) -> Result<()> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     tracing::info!(version = env!("CARGO_PKG_VERSION"), ?data_dir, "serving");
-    let listeners = [("grpc", Some(server.grpc_address())), ("http", server.http_address())];
+    let listeners = [
+        ("grpc", Some(server.grpc_address())),
+        ("redis", server.redis_address()),
+        ("http", server.http_address()),
+    ];
     let bound =
         listeners.iter().filter_map(|(name, address)| Some(format!(" {name}={}", (*address)?)));
     println!("stowq ready{}", bound.collect::<String>());

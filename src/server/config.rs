@@ -19,6 +19,9 @@ pub struct Config {
     /// The address for gRPC; port 0 picks a free one
     #[arg(long, env = "STOWQ_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7470")]
     pub listen: SocketAddr,
+    /// The address for the Redis protocol, such as 127.0.0.1:6379 [default: none]
+    #[arg(long, env = "STOWQ_REDIS_LISTEN", value_name = "ADDR")]
+    pub redis_listen: Option<SocketAddr>,
     /// The address for the console, metrics and probes [default: none]
     #[arg(long, env = "STOWQ_HTTP_LISTEN", value_name = "ADDR")]
     pub http_listen: Option<SocketAddr>,
@@ -121,6 +124,7 @@ impl Config {
         Self {
             data_dir: data_dir.into(),
             listen: ([127, 0, 0, 1], 0).into(),
+            redis_listen: None,
             http_listen: None,
             tokens: None,
             tls_cert: None,

@@ -37,6 +37,15 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
 /// A connection, with or without TLS. What is written must be flushed.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
+/// The unspecified address stands for that of a client that has already gone.
+pub fn remote_address(stream: &Stream) -> SocketAddr {
+    let socket = match stream {
+        Either::Left(socket) => socket,
+        Either::Right(tls) => tls.get_ref().0,
+    };
+    socket.peer_addr().unwrap_or(([0; 4], 0).into())
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
     Grpc,

@@ -15,6 +15,7 @@ use crate::{
     broker::{Broker, blocking, gate::Gate},
     grpc, http,
     model::Result,
+    resp,
 };
 
 /// How long replies under way get to reach their clients when the broker stops.
@@ -41,6 +42,7 @@ pub struct Server {
     broker: Arc<Broker>,
     door: Door,
     grpc_address: SocketAddr,
+    redis_address: Option<SocketAddr>,
     http_address: Option<SocketAddr>,
 }
 
@@ -61,6 +63,9 @@ impl Server {
         };
         let grpc = bind(Protocol::Grpc, config.listen)?;
         let grpc_address = grpc.address;
+        let redis =
+            config.redis_listen.map(|address| bind(Protocol::Redis, address)).transpose()?;
+        let redis_address = redis.as_ref().map(|redis| redis.address);
         let http = config.http_listen.map(|address| bind(Protocol::Http, address)).transpose()?;
         let http_address = http.as_ref().map(|listener| listener.address);
 
@@ -93,12 +98,24 @@ impl Server {
             }),
         );
         connections.listen(grpc, move |stream, peer| service.clone().serve(stream, peer));
-        Ok(Self { config, broker, door, grpc_address, http_address })
+        if let Some(redis) = redis {
+            let front = resp::Front::new(broker.clone(), redis.address);
+            connections.listen(redis, move |stream, peer| {
+                let address = listener::remote_address(&stream);
+                front.clone().serve(stream, address, peer)
+            });
+        }
+        Ok(Self { config, broker, door, grpc_address, redis_address, http_address })
     }
 
     /// Where gRPC is served.
     pub fn grpc_address(&self) -> SocketAddr {
         self.grpc_address
+    }
+
+    /// Where the Redis protocol is served, if it is.
+    pub fn redis_address(&self) -> Option<SocketAddr> {
+        self.redis_address
     }
 
     /// Where the console, metrics and probes are served, if anywhere.

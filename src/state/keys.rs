@@ -102,13 +102,27 @@ impl Txn<'_> {
 
     /// Removes a key with its messages in every state. Returns whether it existed.
     pub fn delete_key(&mut self, name: &[u8]) -> Result<bool> {
-        self.rights.check(Right::Admin, name)?;
-        let Some(key) = self.facts().key(name).map(|key| key.number) else { return Ok(false) };
-        let groups: Vec<_> = self.facts().groups(key).map(|group| group.number).collect();
-        self.claim(Reserve::Consumer, groups.len(), 0)?;
+        Ok(self.delete_keys(&[name])? > 0)
+    }
+
+    /// Removes all of `names` or none, and returns how many existed.
+    pub fn delete_keys(&mut self, names: &[impl AsRef<[u8]>]) -> Result<usize> {
+        let mut owners = Vec::new();
+        for name in names.iter().map(AsRef::as_ref) {
+            self.rights.check(Right::Admin, name)?;
+            owners.extend(self.facts().key(name).map(|key| key.number));
+        }
+        if owners.is_empty() {
+            return Ok(0);
+        }
+        owners.sort_unstable();
+        owners.dedup();
+        let groups = owners.iter().flat_map(|key| self.facts().groups(*key));
+        let groups: Vec<_> = groups.map(|group| group.number).collect();
+        self.claim(Reserve::Consumer, groups.len() + owners.len(), 0)?;
         // Each group is named, since a replay may know a group's rows and not whose group it is.
-        groups.into_iter().chain([key]).for_each(|owner| self.delete_all(owner));
-        Ok(true)
+        groups.iter().chain(&owners).for_each(|owner| self.delete_all(*owner));
+        Ok(owners.len())
     }
 
     pub(super) fn delete_all(&mut self, owner: Number) {

@@ -14,6 +14,7 @@ mod idempotency;
 mod import;
 mod keys;
 mod list;
+mod redis;
 mod restate;
 mod store;
 mod stream;
@@ -34,6 +35,10 @@ pub use fact::{Kind, Number};
 pub use idempotency::Idempotent;
 pub use import::{Draft, Head, Item};
 pub use keys::KeySummary;
+pub use redis::{
+    Claim, Cut, Deletion, Failure, GroupRead, GroupView, Handed, Moved, Ranks, References, Release,
+    ScoreBound, ScoreRule, Search, Threshold, Watched,
+};
 pub use restate::Straggler;
 pub use store::{Entry, Snapshot, Store};
 pub use stream::{After, Batch, NewId};
@@ -52,6 +57,7 @@ pub struct State {
     started_ms: u64,
     sessions: delivery::Sessions,
     sweeps: trim::Sweeps,
+    watches: redis::Watches,
 }
 
 impl State {
@@ -65,6 +71,7 @@ impl State {
             started_ms: now_ms,
             sessions: Default::default(),
             sweeps,
+            watches: Default::default(),
         }
     }
 }

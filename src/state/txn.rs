@@ -37,6 +37,8 @@ pub enum Need {
     Room,
     Member,
     Due,
+    /// An entry for a Redis client of the group of this name.
+    Unread(Name),
     /// From the key, or from its group of this name.
     Delivery(Option<Name>),
 }
@@ -112,6 +114,7 @@ impl<'a> Txn<'a> {
         self.apply_retentions();
         self.journal.end_transaction(self.now_ms);
         (self.last_touched, self.last_window) = (0, 0);
+        self.state.watches.note_changes(&self.touched);
         touched.append(&mut self.touched);
     }
 

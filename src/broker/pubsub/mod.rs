@@ -256,6 +256,31 @@ impl PubSub {
         visible.take(max).map(|(name, count)| (name.clone(), count)).collect()
     }
 
+    /// What the subscriber `id` is subscribed to in `scope`.
+    pub fn names(&self, id: u128, scope: Scope) -> Vec<Name> {
+        let subscribers = &self.registry.read().subscribers;
+        subscribers
+            .get(&id)
+            .into_iter()
+            .flat_map(|found| &found.names[scope as usize])
+            .cloned()
+            .collect()
+    }
+
+    pub fn has(&self, id: u128, scope: Scope, name: &[u8]) -> bool {
+        self.registry
+            .read()
+            .subscribers
+            .get(&id)
+            .is_some_and(|found| found.names[scope as usize].contains(name))
+    }
+
+    /// How many are subscribed to `channel` itself.
+    pub fn subscribers(&self, rights: &Rights, scope: Scope, channel: &[u8]) -> Result<usize> {
+        check_subscriber(rights, channel)?;
+        Ok(self.registry.read().routes.exact(scope).get(channel).map_or(0, |found| found.len()))
+    }
+
     /// How many distinct patterns have subscribers.
     pub fn patterns(&self) -> usize {
         self.registry.read().routes.patterns()

@@ -93,13 +93,17 @@ impl Routes {
         by_length.filter_map(|(len, prefixes)| prefixes.get(&channel[..*len]))
     }
 
+    pub fn exact(&self, scope: Scope) -> &Subscribers {
+        if scope == Scope::Shard { &self.shards } else { &self.channels }
+    }
+
     pub fn channels(
         &self,
         scope: Scope,
         after: Option<&[u8]>,
     ) -> impl Iterator<Item = (&Name, usize)> {
-        let exact = if scope == Scope::Shard { &self.shards } else { &self.channels };
-        let channels = exact
+        let channels = self
+            .exact(scope)
             .range::<[u8], _>((after.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded));
         channels.map(|(name, mailboxes)| (name, mailboxes.len()))
     }

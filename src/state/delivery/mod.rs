@@ -25,6 +25,7 @@ pub use consumer::unnamed_consumer;
 pub use dead::{DAMAGED, Selection};
 pub use ids::{MessageId, Receipt};
 pub use inspect::{Counts, MessageState, SourceDetails};
+pub(super) use receive::Offer;
 pub use receive::{Delivery, Receiver};
 pub(super) use session::Sessions;
 pub use session::Window;

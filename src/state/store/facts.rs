@@ -14,10 +14,11 @@ use serde::{Deserialize, Serialize};
 use super::{
     SortedSet, Table,
     slab::{Homed, Slab, Slot},
+    table::age,
 };
 use crate::{
     model::{Location, Name, Policy, Position, Span},
-    state::fact::{Consumer, Fact, FactId, Group, Key, Member, Number, Reply, Row},
+    state::fact::{Consumer, Fact, FactId, Group, Key, Member, Number, Phase, Reply, Row},
 };
 
 /// About what a remembered reply takes in RAM, beside its bytes.
@@ -353,6 +354,18 @@ impl Facts {
         set.prefetch(ranks);
     }
 
+    /// Up to `count` of a set's members from the slot `from` on, and the slot to go on from, or 0 at
+    /// the end. A member keeps its slot for life.
+    pub fn members_by_slot(&self, key: Number, from: u64, count: usize) -> (Vec<&Member>, u64) {
+        let mut slots = self.slab.iter(from.try_into().unwrap_or(Slot::MAX));
+        let looked_at = slots.by_ref().take(count.saturating_mul(1024));
+        let members = looked_at.filter_map(|(_, stored)| match &stored.fact {
+            Fact::Member(member) if member.key == key => Some(member),
+            _ => None,
+        });
+        (members.take(count).collect(), slots.next().map_or(0, |(slot, _)| slot.into()))
+    }
+
     pub fn table(&self, table: Number) -> &Table {
         static EMPTY: std::sync::LazyLock<Table> = std::sync::LazyLock::new(Table::default);
         self.lookups.tables.get(&table).unwrap_or_else(|| &EMPTY)
@@ -396,6 +409,21 @@ impl Facts {
         let held = &self.table(table).held(consumer).positions;
         let positions = (!span.is_empty()).then(|| held.range(span)).into_iter().flatten();
         positions.filter_map(move |position| self.row(table, *position))
+    }
+
+    /// Makes [`Facts::rows_by_age`] work for a table that has had a row or a consumer.
+    pub fn index_by_age(&mut self, table: Number) {
+        if let Some(Table { rows, by_age: by_age @ None, .. }) = self.lookups.tables.get_mut(&table)
+        {
+            let rows = rows.values().map(|slot| (fact!(self, *slot, Row), *slot));
+            let leased = rows.filter(|(row, _)| matches!(row.status.phase, Phase::Leased(_)));
+            *by_age = Some(leased.map(|(row, slot)| (age(row), slot)).collect());
+        }
+    }
+
+    /// The leased rows, least recently delivered first.
+    pub fn rows_by_age(&self, table: Number) -> impl Iterator<Item = &Row> {
+        self.table(table).by_age.iter().flatten().map(|(_, slot)| fact!(self, *slot, Row))
     }
 
     pub fn consumer(&self, table: Number, name: &[u8]) -> Option<&Consumer> {

@@ -16,8 +16,18 @@ pub struct Table {
     /// By where they stand among the ready.
     pub(super) ready: BTreeMap<Position, Slot>,
     pub(super) consumers: BTreeMap<Name, Slot>,
+    /// The leased rows, least recently delivered first. Few tables need it, so it is kept only from
+    /// when it is first asked for.
+    pub(super) by_age: Option<BTreeMap<Age, Slot>>,
     waiting: usize,
     held: HashMap<Number, Held>,
+}
+
+/// Tokens order the deliveries of one millisecond.
+type Age = (u64, u64, Position);
+
+pub(super) fn age(row: &Row) -> Age {
+    (row.status.delivered_ms, row.status.token, row.position)
 }
 
 /// The rows leased to one consumer.
@@ -65,6 +75,7 @@ impl Table {
             Phase::Waiting { .. } => self.waiting += 1,
             Phase::Leased(_) => {
                 let held = self.held.entry(row.status.consumer).or_default();
+                self.by_age.as_mut().map(|by_age| by_age.insert(age(row), slot));
                 held.positions.insert(row.position);
                 held.bytes += u64::from(row.size);
             }
@@ -78,6 +89,7 @@ impl Table {
             Phase::Waiting { .. } => self.waiting -= 1,
             Phase::Leased(_) => {
                 let held = self.held.entry(row.status.consumer).or_default();
+                self.by_age.as_mut().map(|by_age| by_age.remove(&age(row)));
                 held.positions.remove(&row.position);
                 held.bytes -= u64::from(row.size);
                 if held.positions.is_empty() {
