@@ -216,6 +216,20 @@ impl Engine {
         self.begin_commit(&mut self.core.lock())
     }
 
+    /// For a test that runs the timers itself.
+    pub fn next_frame_without_timers(&self) -> Result<Option<Arc<Sealed>>> {
+        self.core.lock().commit.timers_failed_ms = Some(self.now_ms());
+        self.next_frame()
+    }
+
+    pub fn timers_are_due(&self) -> bool {
+        self.core.lock().state.next_deadline_ms().is_some_and(|due_ms| due_ms <= self.now_ms())
+    }
+
+    pub fn refused_claims(&self) -> u64 {
+        self.core.lock().tail.refused_claims
+    }
+
     pub fn next_deadline_ms(&self) -> u64 {
         self.core.lock().next_deadline_ms()
     }

@@ -60,6 +60,11 @@ impl<T> Pending<T> {
         Self { payloads: Payloads::default(), ..self }
     }
 
+    #[cfg(test)]
+    pub fn frame(&self) -> u64 {
+        self.frame
+    }
+
     /// For a value that tells nothing of the state.
     pub(super) fn into_inner(self) -> T {
         self.value
@@ -193,8 +198,8 @@ impl Engine {
 
     /// A panic may leave an effect half applied, so it halts the broker before more is written.
     pub(super) fn guarded<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        catch_unwind(AssertUnwindSafe(work)).map_err(|_| {
-            self.halt(Reason::Io.because("the broker met an internal fault; start it again"));
+        caught(work).map_err(|fault| {
+            self.halt(fault);
             outcome_unknown()
         })
     }
@@ -255,6 +260,14 @@ impl Engine {
         self.wake_upkeep(&mut core);
         self.relief.notify_waiters();
     }
+}
+
+/// Turns unwinding into the error that it carries, if it carries one.
+pub(super) fn caught<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| match panic.downcast() {
+        Ok(error) => *error,
+        Err(_) => Reason::Io.because("the broker met an internal fault; start it again"),
+    })
 }
 
 fn outcome_unknown() -> Error {

@@ -1,12 +1,11 @@
 //! Start-up: the index if it is beyond doubt, and then the rest of the log.
 
-use std::{
-    io,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{io, sync::Arc};
 
-use super::checkpoint::{self, Checkpoint};
+use super::{
+    checkpoint::{self, Checkpoint},
+    engine::caught,
+};
 use crate::{
     model::{Error, Reason, Result},
     state::Store,
@@ -68,7 +67,7 @@ fn replay(disk: &dyn Disk, found: &Found) -> Result<(Base, LogEnd)> {
     let resumed = base.stamp.map(|stamp| found.frames_after(stamp)).transpose()?.flatten();
     let mut frames = resumed.unwrap_or_else(|| found.frames(0));
     while let Some(frame) = frames.read()? {
-        base.store.replay(&frame).map_err(|error| frame.corrupt(error))?;
+        caught(|| base.store.replay(&frame))?.map_err(|error| frame.corrupt(error))?;
         base.replayed_bytes += u64::from(frame.size);
         // A checkpoint of a half-replayed store is sound, and lets its blocks leave RAM.
         if base.store.checkpoint_pressure() > 0
@@ -88,7 +87,7 @@ fn replay(disk: &dyn Disk, found: &Found) -> Result<(Base, LogEnd)> {
 
 /// The index, or the reason to doubt it. It is an error if the index shows that log was lost.
 fn trusted_index(disk: &dyn Disk, found: &Found) -> Result<Result<Base, String>> {
-    let base = match catch_unwind(AssertUnwindSafe(|| load_index(disk))) {
+    let base = match caught(|| load_index(disk)) {
         Ok(Ok(base)) => base,
         Ok(Err(error)) => return Ok(Err(error.to_string())),
         Err(_) => return Ok(Err("reading it panicked".into())),

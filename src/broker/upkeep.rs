@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{
     checkpoint::{self, Checkpoint},
-    engine::{Core, Engine},
+    engine::{Core, Engine, caught},
     reclaim::{Reclaim, Restatement},
 };
 use crate::{
@@ -143,7 +143,7 @@ impl Upkeep {
                     Next::Again
                 })
             }
-            Some(Job::AwaitFrame(_)) | None => self.plan(engine),
+            Some(Job::AwaitFrame(_)) | None => caught(|| self.plan(engine)).flatten(),
         }
         .map_err(|error| engine.halt(error))
     }

@@ -95,6 +95,26 @@ impl Rig {
         self.engine.visit(&self.rights, visit).unwrap()
     }
 
+    /// Like `begin`, and shows the result though it is not durable.
+    pub fn peek<T>(&self, visit: impl FnOnce(&mut Visit) -> T) -> T {
+        let mut result = None;
+        drop(self.begin(|txn| result = Some(visit(txn))));
+        result.expect("the visit ran")
+    }
+
+    /// Every fact as a line of text, with its payload's size and checksum as read, in no matter
+    /// which segment.
+    pub fn facts(&self) -> Vec<String> {
+        self.peek(|txn| txn.facts_as_text())
+    }
+
+    /// The numbers of the segment files, and of the next if there are none.
+    pub fn segments(&self) -> Vec<u32> {
+        let files = self.disk.files();
+        let numbers = files.iter().filter_map(|name| name.strip_suffix(".seg")?.parse().ok());
+        Some(numbers.collect::<Vec<_>>()).filter(|all| !all.is_empty()).unwrap_or(vec![1])
+    }
+
     pub fn finish<T>(&self, pending: Pending<T>) -> T {
         self.commit().unwrap();
         self.engine.release(pending).ok().expect("all is durable").0

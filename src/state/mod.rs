@@ -19,6 +19,8 @@ mod restate;
 mod store;
 mod stream;
 mod survey;
+#[cfg(test)]
+mod testing;
 mod timers;
 mod transact;
 mod trim;

@@ -52,6 +52,7 @@ pub struct Tail {
     last_sealed: FrameId,
     /// How far the log has advanced since it was opened.
     pub written_bytes: u64,
+    pub refused_claims: u64,
 }
 
 impl Tail {
@@ -91,6 +92,7 @@ impl Tail {
             spare_buffer: Vec::new(),
             last_sealed: end.last,
             written_bytes: 0,
+            refused_claims: 0,
         };
         if end.torn_bytes > 0 {
             tail.roll(now_ms);
@@ -187,6 +189,7 @@ fn disk_full() -> crate::model::Error {
 impl Journal for Tail {
     fn claim(&mut self, reserve: Reserve, bytes: usize, now_ms: u64) -> Result<()> {
         if !self.space.holds(reserve, now_ms) {
+            self.refused_claims += 1;
             return Err(disk_full());
         }
         let needed = (self.end_offset() + bytes as u64).next_multiple_of(BLOCK.into());
@@ -209,6 +212,7 @@ impl Journal for Tail {
             grown = self.log.delete(spare).is_ok() && self.segment.file.resize(needed).is_ok();
         }
         if !grown {
+            self.refused_claims += 1;
             return Err(disk_full());
         }
         self.note_size(needed as u32);

@@ -24,7 +24,7 @@ use super::{
     fact::{Fact, FactId, Key, Shape},
 };
 use crate::{
-    model::{Location, Position, Reason, Result},
+    model::{End, Location, Position, Reason, Result},
     storage::{Frame, Index},
 };
 
@@ -142,6 +142,22 @@ impl Store {
                 Some(self.sequences.get(*sequence, *position)?.payload)
             }
             Address::Fact(id) => self.facts.get(id)?.payload,
+        }
+    }
+
+    /// Shows `each` every fact, with its payload if it has one: those in RAM, and then each
+    /// sequence from left to right.
+    pub(super) fn each_fact(&mut self, mut each: impl FnMut(Holder, Option<Location>)) {
+        self.sweep(usize::MAX);
+        for (_, stored) in self.facts.slab.iter(0) {
+            each(Holder::Fact(stored.fact.clone()), stored.payload);
+        }
+        for id in self.sequences.ids() {
+            self.sequences.scan(id, Position::ALL, End::Left, |entry| {
+                let note = entry.note.as_deref().cloned();
+                each(Holder::Entry(id, entry.position, note), Some(entry.payload));
+                true
+            });
         }
     }
 

@@ -10,7 +10,11 @@ use super::{
     slab::{Slab, Slot},
     snapshot::RecordKind,
 };
-use crate::{model::Position, state::effect::SequenceId, storage::Index};
+use crate::{
+    model::{Position, Reason},
+    state::effect::SequenceId,
+    storage::Index,
+};
 
 /// Saved blocks stay in RAM up to this.
 const CACHE_BYTES: usize = if cfg!(test) { 1 << 10 } else { 4 << 20 };
@@ -63,9 +67,8 @@ impl Pager {
         self.slab[slot].entries.is_some()
     }
 
-    /// # Panics
-    ///
-    /// If the index has lost the block. The broker then stops, and rebuilds the index as it starts.
+    /// If the index has lost the block this unwinds with an [`Error`](crate::model::Error), since
+    /// an effect may be half applied. The broker then stops, and rebuilds the index as it starts.
     pub fn entries(&mut self, slot: Slot) -> &Entries {
         if !self.is_in_ram(slot) {
             let summary = *self.summary(slot);
@@ -74,7 +77,10 @@ impl Pager {
             let Some(entries) = entries.filter(|entries| entries.len() == summary.len as usize)
             else {
                 self.index.condemn();
-                panic!("the index has lost block {slot}: {:?}", record.err());
+                let cause =
+                    record.err().map_or("it is malformed".into(), |error| error.to_string());
+                let what = format!("reading block {slot} of the index: {cause}; start again");
+                std::panic::resume_unwind(Box::new(Reason::Io.because(what)));
             };
             self.cache(slot);
             self.slab.change_quietly(slot).entries = Some(Arc::new(entries));

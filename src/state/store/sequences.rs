@@ -200,6 +200,13 @@ impl Sequences {
 
 /// Reads. They take `&mut self` where they may fetch a block.
 impl Sequences {
+    /// Those that are not empty, in order.
+    pub fn ids(&self) -> Vec<SequenceId> {
+        let mut ids: Vec<_> = self.directories.keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
     pub fn len(&self, id: SequenceId) -> u64 {
         self.directories.get(&id).map_or(0, |sequence| sequence.len)
     }
