@@ -4,6 +4,7 @@
 //! it. [`Broker`] gives those steps their two threads and the front ends their `async` calls.
 
 mod backup;
+pub mod check;
 mod checkpoint;
 mod commit;
 mod engine;

@@ -36,11 +36,11 @@ pub fn recover(
     seed: u64,
     now_ms: u64,
 ) -> Result<Recovered> {
-    let mut found = Found::open(&**disk)?;
+    let mut found = Found::open(&**disk).map_err(advise)?;
     if disk.free_bytes()? < checkpoint::HEADROOM_BYTES {
         found.surrender_spare(&**disk)?;
     }
-    let (base, end) = replay(&**disk, &found)?;
+    let (base, end) = replay(&**disk, &found).map_err(advise)?;
 
     let mut seeds = fastrand::Rng::with_seed(seed);
     let (log, space) = Log::open(disk.clone(), found, end, space, seeds.u64(..))?;
@@ -57,6 +57,13 @@ pub fn recover(
         stamp,
         replayed_bytes: base.replayed_bytes,
     })
+}
+
+fn advise(mut error: Error) -> Error {
+    if error.reason == Reason::Corrupt {
+        error.message += "; restore a backup, or see what `stowq check` can salvage";
+    }
+    error
 }
 
 fn replay(disk: &dyn Disk, found: &Found) -> Result<(Base, LogEnd)> {
@@ -95,8 +102,8 @@ fn trusted_index(disk: &dyn Disk, found: &Found) -> Result<Result<Base, String>>
     let Some(stamp) = base.stamp else { return Ok(Ok(base)) };
     let Some(store) = found.store() else {
         return Err(Reason::Corrupt.because(format!(
-            "log/ is missing or empty, but index/ shows that it held {} frames; restore a backup, \
-             or delete index/ to start with no data",
+            "log/ is missing or empty, but index/ shows that it held {} frames (delete index/ to \
+             start with no data)",
             stamp.frame.index
         )));
     };
@@ -118,7 +125,7 @@ fn trusted_index(disk: &dyn Disk, found: &Found) -> Result<Result<Base, String>>
 
 fn load_index(disk: &dyn Disk) -> io::Result<Base> {
     let index = Arc::new(Index::open(disk)?);
-    let mut store = Store::new(index.clone());
+    let mut store = Store::new(Some(index.clone()));
     let stamp = index.load(|key, record| store.restore(key, record))?;
     store.restored();
     Ok(Base { store, index, stamp, replayed_bytes: 0 })

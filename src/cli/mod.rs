@@ -4,6 +4,7 @@ mod args;
 mod backup;
 #[doc(hidden)]
 pub mod bench;
+mod check;
 mod client;
 mod consume;
 mod dead;
@@ -50,6 +51,8 @@ enum Command {
     Serve(Box<serve::Args>),
     #[command(flatten)]
     Remote(Box<Remote>),
+    /// Verify a data directory offline, show its log, or salvage it
+    Check(check::Args),
     /// Measure a broker under load
     Bench(bench::Args),
     /// Print a completion script for a shell
@@ -122,6 +125,7 @@ impl Cli {
                 let runtime = runtime.worker_threads(1).enable_all().build()?;
                 runtime.block_on(async { command.run(&self.client.connect().await?, out).await })
             }
+            Command::Check(args) => args.run(out),
             Command::Bench(args) => args.run(self.client, out),
             Command::Completions { shell } => {
                 let mut script = Vec::new();

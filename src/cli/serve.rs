@@ -30,12 +30,16 @@ impl Args {
             logs.with_ansi(std::io::stderr().is_terminal()).init()
         }
 
-        // Every segment and every connection is an open file.
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        raise_file_limit()?;
 
         tokio::runtime::Runtime::new()?.block_on(serve(self.config))
     }
+}
+
+/// Every segment and every connection is an open file.
+pub fn raise_file_limit() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }
 
 async fn serve(config: Config) -> Result<()> {

@@ -8,7 +8,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::fact::{Cursor, Fact, FactId, Note, Number, Status, StreamTally};
-use crate::model::{Name, Position, Reason, Result};
+use crate::{
+    model::{Location, Name, Position, Reason, Result},
+    storage::Frame,
+};
 
 /// One sequence of entries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -84,7 +87,16 @@ impl Effect {
         *out = postcard::to_extend(self, std::mem::take(out)).expect("a Vec takes any value");
     }
 
-    /// The effects of one frame.
+    /// The effects of a frame, each with its payloads.
+    pub fn of(frame: &Frame) -> impl Iterator<Item = Result<(Self, &[Location])>> {
+        let mut payloads = &frame.payloads[..];
+        Self::decode(&frame.effects).map(move |effect| {
+            let effect = effect?;
+            let own = payloads.split_off(..effect.payloads());
+            Ok((effect, own.ok_or_else(|| Reason::Corrupt.because("an effect lacks its payload"))?))
+        })
+    }
+
     pub fn decode(mut bytes: &[u8]) -> impl Iterator<Item = Result<Self>> {
         std::iter::from_fn(move || {
             let decoded = postcard::take_from_bytes(

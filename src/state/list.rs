@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Where a list begins, with room either way for longer than anyone can push.
-const ORIGIN: Position = Position::new(1, 1 << 27);
+pub(super) const ORIGIN: Position = Position::new(1, 1 << 27);
 
 impl Txn<'_> {
     /// Adds `messages`, one after another, at `end` or the list's in end. Returns the new length.

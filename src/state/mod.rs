@@ -16,6 +16,7 @@ mod keys;
 mod list;
 mod redis;
 mod restate;
+mod salvage;
 mod store;
 mod stream;
 mod survey;

@@ -90,6 +90,22 @@ impl Header {
         Some((header, stored))
     }
 
+    /// A salt under which `bytes` pass as a header, and which gives the same checksums as any other
+    /// that does. A CRC is linear, so this is Gaussian elimination over the salt's low 32 bits.
+    pub fn salt_for(offset: u32, bytes: &[u8]) -> Option<u64> {
+        let (stored, fields) = bytes.get(..HEADER_BYTES as usize)?.split_first_chunk()?;
+        let sum = |salt| checksum(salt, offset, fields);
+        // Each pairs a change of the checksum with the change of the salt that makes it.
+        let mut basis: Vec<(u32, u64)> = Vec::new();
+        let reduce = |basis: &[(u32, u64)], start: (u32, u64)| {
+            basis.iter().fold(start, |row, by| row.min((row.0 ^ by.0, row.1 ^ by.1)))
+        };
+        for salt in (0..32).map(|bit| 1 << bit) {
+            basis.push(reduce(&basis, (sum(salt) ^ sum(0), salt)));
+        }
+        Some(reduce(&basis, (u32::from_le_bytes(*stored) ^ sum(0), 0)).1)
+    }
+
     /// The size of the frame on disk, padding included.
     pub fn size(&self) -> u64 {
         let parts = [HEADER_BYTES, self.payload_bytes, self.table_bytes, self.effect_bytes];

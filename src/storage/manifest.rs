@@ -36,6 +36,8 @@ pub struct ManifestFile {
     current: Manifest,
     /// The copy that may be stale or damaged, and so is overwritten first.
     weaker: u64,
+    /// As it was opened.
+    pub has_one_copy: bool,
 }
 
 impl ManifestFile {
@@ -46,7 +48,7 @@ impl ManifestFile {
         file.sync()?;
         disk.rename("manifest.new", NAME)?;
         disk.sync_dir()?;
-        Ok(Self { file, current, weaker: 0 })
+        Ok(Self { file, current, weaker: 0, has_one_copy: false })
     }
 
     pub fn open(disk: &dyn Disk) -> Result<Self> {
@@ -60,16 +62,17 @@ impl ManifestFile {
         };
         let (file, bytes) = read().map_err(Error::in_file(NAME))?;
         let (first, second) = bytes.split_at(bytes.len().min(BLOCK as usize));
-        let (current, weaker) =
-            match (from_block::<Manifest>(MAGIC, first), from_block(MAGIC, second)) {
-                (Ok(first), Ok(second)) if second > first => (second, 0),
-                (Ok(first), _) => (first, 1),
-                (_, Ok(second)) => (second, 0),
-                (Err(fault), _) => {
-                    return Err(corrupt(NAME, 0, format_args!("the manifest {fault}")));
-                }
-            };
-        Ok(Self { file, current, weaker })
+        let copies = (from_block::<Manifest>(MAGIC, first), from_block(MAGIC, second));
+        let has_one_copy = copies.0.is_err() || copies.1.is_err();
+        let (current, weaker) = match copies {
+            (Ok(first), Ok(second)) if second > first => (second, 0),
+            (Ok(first), _) => (first, 1),
+            (_, Ok(second)) => (second, 0),
+            (Err(fault), _) => {
+                return Err(corrupt(NAME, 0, format_args!("the manifest {fault}")));
+            }
+        };
+        Ok(Self { file, current, weaker, has_one_copy })
     }
 
     pub fn get(&self) -> Manifest {

@@ -24,6 +24,7 @@ pub use log::{Log, Payload};
 pub use os::OsDisk;
 pub use replica::{Piece, Replica};
 pub use scan::{Found, LogEnd};
+pub use segment::place;
 pub use space::{Reserve, SpaceConfig};
 pub use tail::{Journal, Sealed, Tail};
 

@@ -22,7 +22,8 @@ pub struct OsDisk {
     index: PathBuf,
     /// Kept open, so that syncing it cannot fail for want of a descriptor.
     log_dir: fs::File,
-    _lock: fs::File,
+    _lock: Option<fs::File>,
+    writable: bool,
 }
 
 impl OsDisk {
@@ -32,13 +33,7 @@ impl OsDisk {
         let log = root.join("log");
         create_durably(&std::path::absolute(&log)?).map_err(in_root())?;
         let lock = options().create(true).open(root.join("lock")).map_err(in_root())?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Reason::Io.because(format!(
-                "{} is in use by another stowq; stop that one or choose another directory",
-                root.display()
-            )),
-            TryLockError::Error(error) => in_root()(error),
-        })?;
+        lock.try_lock().map_err(|error| lock_error(root, error))?;
         let (log_dir, index) = (fs::File::open(&log).map_err(in_root())?, root.join("index"));
         // A copy, or a restore, may have opened them to others.
         for dir in [&log, &index] {
@@ -47,7 +42,29 @@ impl OsDisk {
                     .map_err(Error::in_file(format_args!("making {} private", dir.display())))?;
             }
         }
-        Ok(Self { log, index, log_dir, _lock: lock })
+        Ok(Self { log, index, log_dir, _lock: Some(lock), writable: true })
+    }
+
+    /// Opens `root` without changing it, so that it may be a backup on a read-only medium.
+    pub fn open_to_read(root: &Path) -> Result<Self> {
+        let (log, index) = (root.join("log"), root.join("index"));
+        let not_data = format!("{} is not a data directory: log/", root.display());
+        let log_dir = fs::File::open(&log).map_err(Error::in_file(not_data))?;
+        let lock = fs::File::open(root.join("lock")).ok();
+        if let Some(lock) = &lock {
+            lock.try_lock_shared().map_err(|error| lock_error(root, error))?;
+        }
+        Ok(Self { log, index, log_dir, _lock: lock, writable: false })
+    }
+}
+
+fn lock_error(root: &Path, error: TryLockError) -> Error {
+    match error {
+        TryLockError::WouldBlock => Reason::Io.because(format!(
+            "{} is in use by another stowq; stop that one or choose another directory",
+            root.display()
+        )),
+        TryLockError::Error(error) => Error::in_file(root.display())(error),
     }
 }
 
@@ -77,7 +94,7 @@ impl Disk for OsDisk {
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        Ok(Arc::new(options().open(self.log.join(name))?))
+        Ok(Arc::new(options().write(self.writable).open(self.log.join(name))?))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

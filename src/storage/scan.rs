@@ -5,7 +5,7 @@ use super::{
     manifest::{self, ManifestFile},
     segment::{self, Segment, corrupt},
 };
-use crate::model::{Error, Result};
+use crate::model::{Error, Location, Result};
 
 /// The files of a log, with their headers verified.
 #[derive(Default)]
@@ -21,57 +21,110 @@ impl Found {
     /// Syncs what a dead process may have left in the cache, so that nothing is served from it
     /// that a power cut could still take back.
     pub fn open(disk: &dyn Disk) -> Result<Self> {
+        Self::open_past_damage(disk, Err)
+    }
+
+    /// Like `open`, but goes on with what is left for as long as `damaged` lets it.
+    pub fn open_past_damage(
+        disk: &dyn Disk,
+        mut damaged: impl FnMut(Error) -> Result<()>,
+    ) -> Result<Self> {
         disk.sync_dir()?;
         let mut names = disk.list()?;
         names.sort();
-        if !names.iter().any(|name| name == manifest::NAME) {
-            return match names.iter().any(|name| segment::number(name).is_some()) {
-                true => Err(corrupt(manifest::NAME, 0, "the file is missing")),
-                false => Ok(Self::default()),
-            };
+        let numbers: Vec<_> = names.iter().filter_map(|name| segment::number(name)).collect();
+        let opened = match (names.iter().any(|name| name == manifest::NAME), &numbers[..]) {
+            (true, _) => ManifestFile::open(disk),
+            (false, []) => return Ok(Self::default()),
+            (false, _) => Err(corrupt(manifest::NAME, 0, "the file is missing")),
+        };
+        let manifest = opened.map(Some).or_else(|error| damaged(error).map(|()| None))?;
+        let (oldest, mut newest) = match manifest.as_ref().map(ManifestFile::get) {
+            Some(manifest) => (manifest.oldest, manifest.newest),
+            None => (*numbers.first().unwrap_or(&1), *numbers.last().unwrap_or(&0)),
+        };
+        for &number in &numbers[numbers.partition_point(|number| *number <= newest)..] {
+            match Segment::open(disk, number).and_then(|segment| segment.header_at(BLOCK)) {
+                Ok(None) => continue,
+                Ok(Some(_)) => {
+                    let what = "it has frames, but the manifest is older";
+                    damaged(corrupt(&segment::name(number), BLOCK, what))?
+                }
+                Err(error) => damaged(error)?,
+            }
+            newest = number;
         }
-        let file = ManifestFile::open(disk)?;
-        let manifest = file.get();
 
-        let mut segments = Vec::new();
-        for number in manifest.oldest..=manifest.newest {
-            let segment = Segment::open(disk, number)?;
-            if segment.header.store != manifest.store {
-                return Err(corrupt(&segment.name(), 0, "it belongs to another data directory"));
-            }
-            if segment.size < segment.header.size {
-                let cut =
-                    format_args!("the file was cut short of its {} bytes", segment.header.size);
-                return Err(corrupt(&segment.name(), segment.size, cut));
-            }
-            segments.push(segment);
-        }
-        if let Some(Segment { file, .. }) = segments.last() {
+        let mut found = Self { manifest, ..Self::default() };
+        (oldest..=newest).try_for_each(|number| found.add_segment(disk, number, &mut damaged))?;
+        if let Some(Segment { file, .. }) = found.segments.last() {
             // After a failed sync, cached pages can look clean and yet not be on the device.
             file.sync()
                 .and_then(|()| file.forget_cache())
                 .map_err(Error::in_file("the newest segment"))?;
         }
+        names.retain(|name| match segment::number(name) {
+            Some(number) => !(oldest..=newest).contains(&number),
+            None => super::space::is_spare(name),
+        });
+        Ok(Self { leftovers: names, ..found })
+    }
 
-        let mut leftovers = Vec::new();
-        for name in names {
-            match segment::number(&name) {
-                Some(number) if number > manifest.newest => {
-                    if Segment::open(disk, number)?.header_at(BLOCK)?.is_some() {
-                        return Err(corrupt(
-                            &name,
-                            BLOCK,
-                            "it has frames, but the manifest is older",
-                        ));
-                    }
-                    leftovers.push(name);
-                }
-                Some(number) if number < manifest.oldest => leftovers.push(name),
-                None if super::space::is_spare(&name) => leftovers.push(name),
-                _ => {}
+    fn add_segment(
+        &mut self,
+        disk: &dyn Disk,
+        number: u32,
+        mut damaged: impl FnMut(Error) -> Result<()>,
+    ) -> Result<()> {
+        let segment = match Segment::open(disk, number) {
+            Ok(segment) => segment,
+            Err(error) => {
+                damaged(error)?;
+                // A recycled file may begin with a frame of its former life.
+                let least = self.segments.last().map_or(0, |last| last.header.first_index);
+                let rescued = Segment::open_without_header(disk, number);
+                self.segments.extend(rescued.filter(|it| it.header.first_index >= least));
+                return Ok(());
+            }
+        };
+        if self.store().is_some_and(|store| store != segment.header.store) {
+            return damaged(corrupt(&segment.name(), 0, "it belongs to another data directory"));
+        }
+        if segment.size < segment.header.size {
+            let cut = format_args!("the file was cut short of its {} bytes", segment.header.size);
+            damaged(corrupt(&segment.name(), segment.size, cut))?;
+        }
+        self.segments.push(segment);
+        Ok(())
+    }
+
+    pub fn has_one_manifest_copy(&self) -> bool {
+        self.manifest.as_ref().is_some_and(|file| file.has_one_copy)
+    }
+
+    fn segment(&self, number: u32) -> &Segment {
+        &self.segments[self.segments.partition_point(|segment| segment.header.number < number)]
+    }
+
+    /// The bytes of a payload of one of this log's frames.
+    pub fn read(&self, at: Location) -> Result<Vec<u8>> {
+        self.segment(at.segment).read(at.offset, at.len)
+    }
+
+    /// Those of a frame of this log that fail their checksums or cannot be read.
+    pub fn damaged_payloads(&self, frame: &Frame) -> Vec<Location> {
+        match self.segment(frame.id.segment).damaged_payloads(frame) {
+            Ok(ordinals) => ordinals.into_iter().map(|ordinal| frame.payloads[ordinal]).collect(),
+            Err(_) => {
+                let checksum = |at| self.read(at).map(|bytes| crc32fast::hash(&bytes));
+                frame
+                    .payloads
+                    .iter()
+                    .copied()
+                    .filter(|at| checksum(*at) != Ok(at.checksum))
+                    .collect()
             }
         }
-        Ok(Self { manifest: Some(file), segments, leftovers })
     }
 
     /// The id that ties a data directory's files together.
@@ -188,6 +241,43 @@ impl Frames<'_> {
             true => Err(corrupt(&segment.name(), self.offset, self.missing())),
             false => Ok(None),
         }
+    }
+
+    /// Like `read`, but after an error it goes on from the next frame that has a sound header.
+    pub fn read_past_damage(&mut self) -> Option<Result<Frame>> {
+        let frame = self.read().transpose()?;
+        if frame.is_err() {
+            self.skip();
+        }
+        Some(frame)
+    }
+
+    fn skip(&mut self) {
+        self.torn_bytes = 0;
+        if let [segment, later @ ..] = self.segments {
+            let next_index = later.first().map(|next| next.header.first_index);
+            let indexes = self.index.saturating_add(1)..next_index.unwrap_or(u64::MAX);
+            let found = (self.offset..segment.size).step_by(BLOCK as usize).find_map(|offset| {
+                let (header, _) = segment.header_at(offset).ok()??;
+                indexes.contains(&header.index).then_some((offset, header.index))
+            });
+            match found {
+                Some(frame) => (self.offset, self.index) = frame,
+                None => {
+                    (self.segments, self.offset) = (later, BLOCK);
+                    self.index = next_index.unwrap_or(self.index);
+                }
+            }
+        }
+        if self.segments.is_empty() {
+            self.reaches = 0;
+        }
+    }
+
+    /// Of the files, which may end in unused space.
+    pub fn bytes_left(&self) -> u64 {
+        let sizes = self.segments.iter().map(|segment| u64::from(segment.size));
+        sizes.sum::<u64>().saturating_sub(self.offset.into())
     }
 
     fn missing(&self) -> String {

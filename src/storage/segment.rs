@@ -44,11 +44,14 @@ pub fn number(name: &str) -> Option<u32> {
     name.strip_suffix(".seg")?.parse().ok()
 }
 
+/// How messages name a place in a segment.
+pub fn place(segment: u32, offset: u32) -> String {
+    format!("log/{} at offset {offset}", name(segment))
+}
+
 /// The error for damage that the broker will not start on.
 pub fn corrupt(file: &str, offset: u32, what: impl std::fmt::Display) -> Error {
-    Reason::Corrupt.because(format!(
-        "log/{file} at offset {offset}: {what}; restore a backup, or see what `stowq check` can salvage"
-    ))
+    Reason::Corrupt.because(format!("log/{file} at offset {offset}: {what}"))
 }
 
 impl Segment {
@@ -68,6 +71,18 @@ impl Segment {
             return Err(corrupt(&name, 0, format_args!("it holds segment {}", header.number)));
         }
         Ok(Self { header, file, size })
+    }
+
+    /// Opens a segment whose header is lost, if its first frame can stand in for that.
+    pub fn open_without_header(disk: &dyn Disk, number: u32) -> Option<Self> {
+        let file = disk.open(&name(number)).ok()?;
+        let size = u32::try_from(file.size().ok()?).ok()?;
+        let header = SegmentHeader { store: 0, number, first_index: 0, salt: 0, size };
+        let mut segment = Self { header, file, size };
+        segment.header.salt = Header::salt_for(BLOCK, &segment.read(BLOCK, HEADER_BYTES).ok()?)?;
+        // The salt was made to fit the frame's header, so it is the body that confirms it.
+        segment.header.first_index = segment.frame_at(BLOCK).ok()??.id.index;
+        Some(segment)
     }
 
     pub fn name(&self) -> String {

@@ -24,7 +24,7 @@ use super::{
     fact::{Fact, FactId, Key, Shape},
 };
 use crate::{
-    model::{End, Location, Position, Reason, Result},
+    model::{End, Location, Position, Result},
     storage::{Frame, Index},
 };
 
@@ -34,19 +34,16 @@ pub struct Store {
 }
 
 impl Store {
-    /// An empty store, which will find its cold blocks in `index`.
-    pub fn new(index: Arc<Index>) -> Self {
+    /// An empty store, which will find its cold blocks in `index`. With none, it must never be
+    /// checkpointed.
+    pub fn new(index: Option<Arc<Index>>) -> Self {
         Self { facts: Facts::default(), sequences: Sequences::new(index) }
     }
 
     /// Applies the effects of a frame read from the log.
     pub fn replay(&mut self, frame: &Frame) -> Result<()> {
-        let mut payloads = &frame.payloads[..];
-        for effect in Effect::decode(&frame.effects) {
-            let effect = effect?;
-            let own = payloads
-                .split_off(..effect.payloads())
-                .ok_or_else(|| Reason::Corrupt.because("an effect lacks its payload"))?;
+        for effect in Effect::of(frame) {
+            let (effect, own) = effect?;
             self.apply(effect, own, frame.id.segment);
         }
         self.facts.sweep(usize::MAX);

@@ -21,7 +21,7 @@ const CACHE_BYTES: usize = if cfg!(test) { 1 << 10 } else { 4 << 20 };
 
 pub struct Pager {
     pub slab: Slab<Block, 64>,
-    index: Arc<Index>,
+    index: Option<Arc<Index>>,
     /// Slots whose records the next checkpoint must write or remove.
     stale: BTreeSet<Slot>,
     /// Saved blocks in RAM with their sizes, longest there first. A slot may since have changed.
@@ -54,7 +54,7 @@ impl Totals {
 }
 
 impl Pager {
-    pub fn new(index: Arc<Index>) -> Self {
+    pub fn new(index: Option<Arc<Index>>) -> Self {
         let (slab, stale, cached, totals) = Default::default();
         Self { slab, index, stale, cached, cached_bytes: 0, totals }
     }
@@ -72,11 +72,12 @@ impl Pager {
     pub fn entries(&mut self, slot: Slot) -> &Entries {
         if !self.is_in_ram(slot) {
             let summary = *self.summary(slot);
-            let record = self.index.get(RecordKind::Block.key(slot));
+            let index = self.index.as_ref().expect("only a checkpoint lets a block leave RAM");
+            let record = index.get(RecordKind::Block.key(slot));
             let entries = record.as_deref().ok().and_then(block::unpack);
             let Some(entries) = entries.filter(|entries| entries.len() == summary.len as usize)
             else {
-                self.index.condemn();
+                index.condemn();
                 let cause =
                     record.err().map_or("it is malformed".into(), |error| error.to_string());
                 let what = format!("reading block {slot} of the index: {cause}; start again");

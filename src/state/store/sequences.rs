@@ -148,7 +148,7 @@ fn put_entry(entries: &mut Entries, summary: &mut Summary, entry: Entry) {
 
 /// Changes, for `Store` alone.
 impl Sequences {
-    pub(super) fn new(index: Arc<Index>) -> Self {
+    pub(super) fn new(index: Option<Arc<Index>>) -> Self {
         Self { pager: Pager::new(index), directories: HashMap::default() }
     }
 
