@@ -8,6 +8,8 @@
 mod broker;
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grpc;
 mod http;
 mod model;
@@ -15,6 +17,10 @@ pub mod proto;
 mod resp;
 mod server;
 #[cfg(test)]
+mod sim;
+#[cfg(all(fuzzing, not(test)))]
+#[allow(dead_code)]
+#[path = "sim/disk.rs"]
 mod sim;
 mod state;
 mod storage;

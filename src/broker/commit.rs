@@ -226,6 +226,10 @@ impl Engine {
         self.core.lock().state.next_deadline_ms().is_some_and(|due_ms| due_ms <= self.now_ms())
     }
 
+    pub fn owes_empty_frame(&self) -> bool {
+        self.core.lock().commit.unproven_since_ms.is_some()
+    }
+
     pub fn refused_claims(&self) -> u64 {
         self.core.lock().tail.refused_claims
     }

@@ -172,6 +172,14 @@ impl Rig {
         }
     }
 
+    /// Lets time pass until an empty frame has vouched for the last real one.
+    pub fn fall_quiet(&self) {
+        self.commit().unwrap();
+        while self.engine.owes_empty_frame() {
+            self.advance_ms(100);
+        }
+    }
+
     pub fn upkeep_step(&mut self) -> Result<Next> {
         self.upkeep.step(&self.engine)
     }

@@ -44,6 +44,8 @@ pub use redis::{
 };
 pub use restate::Straggler;
 pub use store::{Entry, Snapshot, Store};
+#[cfg(any(test, fuzzing))]
+pub use store::{pack, unpack};
 pub use stream::{After, Batch, NewId};
 pub use survey::{Arrival, Traffic};
 pub use trim::Trimmed;

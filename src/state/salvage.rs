@@ -170,7 +170,7 @@ impl Store {
         kept.extend(groups.map(|(_, group)| *group).collect::<Vec<_>>());
 
         let last_number = kept.iter().fold(census.last_number, |last, number| last.max(*number));
-        put(Effect::Put(Fact::Counter(last_number + NUMBERS_SKIPPED)), None)?;
+        put(Effect::Put(Fact::Counter(last_number.saturating_add(NUMBERS_SKIPPED))), None)?;
         keys.into_iter().try_for_each(|key| put(Effect::Put(Fact::Key(key)), None))?;
         let mut result = Ok(());
         self.each_fact(|mut holder, payload| {

@@ -17,9 +17,9 @@ impl Txn<'_> {
         let (journal, mut lines) = (&*self.journal, Vec::new());
         self.state.store.each_fact(|holder, payload| {
             let read = payload.map(|at| match journal.read(at) {
-                Ok(Payload::Sound(_)) => format!(" {} bytes {:08x}", at.len, at.checksum),
-                Ok(Payload::Damaged(..)) => " damaged".into(),
-                Err(error) => format!(" {error}"),
+                Ok(Payload::Sound(_)) => format!(" => {} bytes {:08x}", at.len, at.checksum),
+                Ok(Payload::Damaged(..)) => " unreadable".into(),
+                Err(error) => format!(" unreadable: {error}"),
             });
             lines.push(format!("{holder:?}{}", read.unwrap_or_default()));
         });

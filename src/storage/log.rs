@@ -65,10 +65,9 @@ impl Payload {
         match self {
             Self::Sound(message) => Ok(message),
             Self::Damaged(_, at) => Err(Reason::Damaged.because(format!(
-                "message {} fails its checksum in log/{} at offset {}; delete it or read around it",
+                "message {} fails its checksum in {}; delete it or read around it",
                 id(),
-                segment::name(at.segment),
-                at.offset
+                segment::place(at.segment, at.offset)
             ))),
         }
     }

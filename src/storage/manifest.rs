@@ -11,7 +11,7 @@ use super::{BLOCK, Disk, File, from_block, segment::corrupt, to_block};
 use crate::model::{Error, Result};
 
 pub const NAME: &str = "manifest";
-const MAGIC: &[u8; 8] = b"stowqman";
+pub const MAGIC: &[u8; 8] = b"stowqman";
 
 /// Every field but `store` only rises, so of two copies the greater is the newer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -5,6 +5,8 @@
 //! [`Found`] (what is on disk) → its frames, read in order → a `Log` and a `Tail` again.
 
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod forge;
 mod frame;
 mod index;
 mod log;
@@ -40,7 +42,10 @@ const BLOCK: u32 = 4096;
 /// Wraps `value` as one block: magic, version, the value, zeros, and a checksum of all that.
 fn to_block(magic: &[u8; 8], value: &impl Serialize) -> Vec<u8> {
     let head = [&magic[..], &FORMAT_VERSION.to_le_bytes()].concat();
-    let mut block = postcard::to_extend(value, head).expect("a Vec takes any value");
+    seal_block(postcard::to_extend(value, head).expect("a Vec takes any value"))
+}
+
+fn seal_block(mut block: Vec<u8>) -> Vec<u8> {
     block.resize(BLOCK as usize - 4, 0);
     block.extend(crc32fast::hash(&block).to_le_bytes());
     block

@@ -56,7 +56,15 @@ impl Found {
         }
 
         let mut found = Self { manifest, ..Self::default() };
-        (oldest..=newest).try_for_each(|number| found.add_segment(disk, number, &mut damaged))?;
+        let mut next = Some(oldest);
+        while let Some(number) = next.filter(|number| *number <= newest) {
+            found.add_segment(disk, number, &mut damaged)?;
+            // Of a run of missing files, the first is enough to name.
+            next = match numbers.binary_search(&number) {
+                Ok(_) => number.checked_add(1),
+                Err(after) => numbers.get(after).copied(),
+            };
+        }
         if let Some(Segment { file, .. }) = found.segments.last() {
             // After a failed sync, cached pages can look clean and yet not be on the device.
             file.sync()
@@ -221,7 +229,8 @@ impl Frames<'_> {
                 || segment.header_at(after)?.is_some_and(|(next, _)| next.synced >= self.index)
                 || !segment.damaged_payloads(&frame)?.into_iter().any(|n| frame.was_sound(n))
             {
-                (self.offset, self.index, self.last) = (after, self.index + 1, frame.id);
+                (self.offset, self.index, self.last) =
+                    (after, self.index.saturating_add(1), frame.id);
                 return Ok(Some(frame));
             }
         }

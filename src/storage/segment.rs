@@ -11,7 +11,7 @@ use super::{
 };
 use crate::model::{Error, Reason, Result};
 
-const MAGIC: &[u8; 8] = b"stowqseg";
+pub const MAGIC: &[u8; 8] = b"stowqseg";
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct SegmentHeader {

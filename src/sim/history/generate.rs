@@ -5,6 +5,7 @@ use fastrand::Rng;
 use super::op::{Answer, Body, Op};
 use crate::{
     model::{Content, End, Name, Policy, Position, Retention, Source},
+    sim::Rig,
     state::{After, Due, Nack, NewId, Receipt, Receiver},
 };
 
@@ -101,6 +102,18 @@ impl Generator {
     pub fn next(&mut self, now_ms: u64) -> Op {
         self.now_ms = now_ms;
         self.makers[self.rng.usize(..self.makers.len())](self)
+    }
+
+    /// Makes `count` calls, each in its own frame, and judges only that the engine stays up.
+    pub fn exercise(&mut self, rig: &mut Rig, count: usize) {
+        rig.commit().unwrap();
+        for _ in 0..count {
+            let op = self.next(rig.now_ms());
+            if let Ok(answer) = rig.run(|txn| op.run(txn)) {
+                self.note(&op, &answer);
+            }
+        }
+        rig.run(|txn| Op::Look.run(txn)).unwrap();
     }
 
     /// Learns receipts, ids and sessions for later calls to use.

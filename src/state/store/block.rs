@@ -77,7 +77,7 @@ impl Summary {
 
     /// About what its entries take in the log.
     pub fn log_bytes(&self) -> u64 {
-        self.bytes + u64::from(self.len) * (8 + self.note_bytes() as u64)
+        self.bytes.saturating_add(u64::from(self.len) * (8 + self.note_bytes() as u64))
     }
 
     fn note_bytes(&self) -> usize {
@@ -137,7 +137,7 @@ pub fn unpack(mut bytes: &[u8]) -> Option<Entries> {
         let packed;
         (packed, bytes) = postcard::take_from_bytes(bytes).ok()?;
         let (offset, len, checksum) = match packed {
-            Packed::After { len, checksum } => (last.offset.checked_add(last.len)?, len, checksum),
+            Packed::After { len, checksum } => (last.end(), len, checksum),
             Packed::Before { len, checksum } => (last.offset.checked_sub(len)?, len, checksum),
             Packed::At(at) => {
                 last.segment = at.segment;
@@ -152,6 +152,7 @@ pub fn unpack(mut bytes: &[u8]) -> Option<Entries> {
                 continue;
             }
         };
+        offset.checked_add(len)?;
         last = Location { offset, len, checksum: u32::from_le_bytes(checksum), ..last };
         entries.push_back(Entry { position: position?, payload: last, note: note.take() });
         position = position?.step(1);

@@ -284,11 +284,11 @@ impl Facts {
 
     /// The key of this number, or of the group of this number.
     pub fn key_of(&self, owner: Number) -> Option<&Key> {
-        match self.numbered(owner)? {
-            Fact::Key(key) => Some(key),
-            Fact::Group(group) => self.key_of(group.key),
-            _ => None,
-        }
+        let fact = match self.numbered(owner)? {
+            Fact::Group(group) => self.numbered(group.key)?,
+            other => other,
+        };
+        if let Fact::Key(key) = fact { Some(key) } else { None }
     }
 
     pub fn key_count(&self) -> usize {

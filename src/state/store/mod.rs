@@ -13,6 +13,8 @@ mod table;
 use std::sync::Arc;
 
 pub use block::Entry;
+#[cfg(any(test, fuzzing))]
+pub use block::{pack, unpack};
 pub use facts::{Facts, Stored};
 pub use sequences::Sequences;
 pub use snapshot::Snapshot;

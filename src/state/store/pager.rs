@@ -42,8 +42,9 @@ pub struct Totals {
 impl Totals {
     /// Adds a block with a `sign` of 1, and takes it away with -1.
     fn count(&mut self, block: &Block, sign: isize) {
-        self.live_bytes =
-            self.live_bytes.wrapping_add_signed(sign as i64 * block.summary.log_bytes() as i64);
+        self.live_bytes = self
+            .live_bytes
+            .wrapping_add_signed((block.summary.log_bytes() as i64).wrapping_mul(sign as i64));
         let total = match block.record {
             Record::Stale => &mut self.stale_bytes,
             Record::None => &mut self.small_bytes,
@@ -170,8 +171,8 @@ impl Pager {
     }
 
     /// Restores a page of blocks from a checkpoint.
-    pub fn restore(&mut self, page: u32, blocks: Vec<Option<Block>>) {
+    pub fn restore(&mut self, page: u32, blocks: Vec<Option<Block>>) -> std::io::Result<()> {
         blocks.iter().flatten().for_each(|block| self.totals.count(block, 1));
-        self.slab.restore(page, blocks);
+        self.slab.restore(page, blocks).map(drop)
     }
 }

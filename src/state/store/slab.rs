@@ -1,7 +1,7 @@
 //! Values in numbered slots, paged for the two jobs that must not stall requests: a checkpoint
 //! shares the changed pages instead of copying them, and reclaim skips pages with no old home.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, io, sync::Arc};
 
 /// Where a value is. Unlike a `Number` it is reused, and never reaches the log.
 pub type Slot = u32;
@@ -153,7 +153,10 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
     }
 
     /// Restores a page from a checkpoint, and returns the slots in use. Pages come in order.
-    pub fn restore(&mut self, number: u32, values: Vec<Option<T>>) -> Vec<Slot> {
+    pub fn restore(&mut self, number: u32, values: Vec<Option<T>>) -> io::Result<Vec<Slot>> {
+        if values.len() > PAGE as usize {
+            return Err(io::Error::other("a page is overfull"));
+        }
         while self.pages.len() <= number as usize {
             self.add_page();
         }
@@ -165,6 +168,6 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
         let home = values.iter().flatten().map(T::home).min().unwrap_or(u32::MAX);
         self.pages[number as usize] =
             Page { values: Arc::new(values), vacant, home, changed: false };
-        used.into_iter().map(|at| number * PAGE + u32::from(at)).collect()
+        Ok(used.into_iter().map(|at| number * PAGE + u32::from(at)).collect())
     }
 }

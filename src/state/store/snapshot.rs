@@ -103,7 +103,7 @@ impl Store {
         let number = key as u32;
         if key == RecordKind::Facts.key(number) {
             let facts = postcard::from_bytes(record).map_err(io::Error::other)?;
-            for slot in self.facts.slab.restore(number, facts) {
+            for slot in self.facts.slab.restore(number, facts)? {
                 self.facts.link(slot);
             }
         } else if key == RecordKind::Summaries.key(number) {
@@ -120,7 +120,7 @@ impl Store {
                     .ok_or_else(|| io::Error::other("a block cannot be decoded")),
             };
             let blocks = listings.into_iter().map(|listing| listing.map(restore).transpose());
-            self.sequences.pager.restore(number, blocks.collect::<io::Result<_>>()?);
+            self.sequences.pager.restore(number, blocks.collect::<io::Result<_>>()?)?;
         }
         Ok(())
     }
