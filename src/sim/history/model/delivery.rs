@@ -375,13 +375,18 @@ impl Model {
     }
 
     fn forget_overrun(&mut self, receipt: &Receipt) {
-        self.sessions.values_mut().for_each(|session| drop(session.overruns.remove(receipt)));
+        self.sessions.values_mut().for_each(|session| session.overruns.retain(|it| it != receipt));
     }
 
     /// Whether a transaction has a receipt that is stale, or that it would itself have used up.
     pub(super) fn rehearse_receipts(&mut self, ops: &[Op], real: &Outcome) -> bool {
-        let mut used = HashSet::<&Receipt>::new();
+        let mut used = HashSet::<Receipt>::new();
         for op in ops {
+            if let Op::Cancel(key, ids) = op {
+                let rows =
+                    self.rows().filter(|(it, _, row)| it.key == *key && ids.contains(&row.id));
+                used.extend(rows.filter_map(|(.., row)| row.receipt));
+            }
             let (Op::Ack(receipts) | Op::Nack(receipts, _) | Op::Extend(receipts, _)) = op else {
                 continue;
             };
@@ -447,6 +452,21 @@ impl Model {
                                 Phase::Leased(Some(old)) => (old.length_ms, old.session),
                                 _ => (self.policy(&source).lease_ms, None),
                             };
+                            // One that had run out may have outlived its consumer.
+                            let (rows, _) = call
+                                .twin
+                                .peek(|txn| {
+                                    txn.pending(&source, None, place.only(), Budget::count(1))
+                                })
+                                .unwrap_or_default();
+                            let row = self.row(&source, place);
+                            if row.phase == Phase::Ready
+                                && rows.first().is_some_and(|it| {
+                                    it.state == MessageState::Leased && it.consumer.is_none()
+                                })
+                            {
+                                row.consumer = Name::default();
+                            }
                             let phase = self.lease(length_ms.unwrap_or(old_ms), session);
                             self.set_phase(&source, place, Some(phase));
                         }

@@ -305,7 +305,10 @@ impl Model {
             call.say((group, group.as_ref().map(|_| (table.cursor, lag)), self.policy(&source)));
             for row in table.rows.values() {
                 let (holder, until_ms) = match row.phase {
-                    Phase::Leased(_) => (Some(&row.consumer), self.lease_end_ms(&source, row)),
+                    Phase::Leased(_) => (
+                        Some(&row.consumer).filter(|name| !name.is_empty()),
+                        self.lease_end_ms(&source, row),
+                    ),
                     Phase::Waiting(until_ms) => (None, Some(until_ms)),
                     Phase::Ready => (None, None),
                 };
