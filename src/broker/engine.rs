@@ -174,7 +174,7 @@ impl Engine {
         let upkeep_is_behind = core.upkeep.reclaim_is_behind
             || (core.state.store.checkpoint_pressure() >= MAX_CHECKPOINT_PRESSURE
                 && !core.upkeep.index_lacks_space)
-            || (!core.tail.space.has(Reserve::Consumer) && !core.upkeep.out_of_space);
+            || (!core.tail.space.has(Reserve::Consumer) && !core.tail.space.reclaim_is_spent);
         if upkeep_is_behind {
             self.wake_upkeep(&mut core);
         }

@@ -18,6 +18,8 @@ use crate::{
 
 /// Bulk copying may run at this many times the rate of new writes.
 const PACE: u64 = 4;
+/// Each slice ends in a block's padding, which must stay far below the share that producers leave.
+const MIN_SLICE_BYTES: usize = 128 << 10;
 /// Beyond that it copies one slice this often, so that it also finishes on a quiet broker.
 const TRICKLE_MS: u64 = 10;
 /// Writers are slowed when dead bytes exceed live ones by this many segments.
@@ -94,14 +96,16 @@ impl Reclaim {
             return (otherwise, None);
         }
 
-        let slice_bytes = (core.tail.space.segment_bytes / 32).max(512) as usize;
-        let (stragglers, is_all) = core.state.store.stragglers(segment, slice_bytes);
+        let few_bytes = (core.tail.space.segment_bytes / 32) as usize;
+        let slice_bytes = few_bytes.max(MIN_SLICE_BYTES).min(core.tail.room_bytes());
+        let (stragglers, total_bytes) = core.state.store.stragglers(segment, slice_bytes);
         if stragglers.is_empty() {
             (self.cleared, self.cleared_at) = (segment, core.tail.observed());
             return (Next::Again, None);
         }
         // A few stragglers are always worth a segment.
-        match if is_all { Some(0) } else { self.bulk_delay_ms(engine, core, segment, now_ms) } {
+        let are_few = total_bytes.is_some_and(|bytes| bytes <= few_bytes);
+        match if are_few { Some(0) } else { self.bulk_delay_ms(engine, core, segment, now_ms) } {
             Some(0) => {
                 self.last_slice_ms = now_ms;
                 (Next::Again, Some(Restatement(stragglers)))
@@ -227,6 +231,7 @@ fn recycle(engine: &Engine, segment: u32) -> io::Result<()> {
     let surplus = {
         let space = &mut engine.core.lock().tail.space;
         space.log_bytes -= u64::from(freed_bytes);
+        space.largest_segment_bytes = engine.log.largest_segment_bytes();
         spare.and_then(|spare| space.add(spare))
     };
     surplus.map_or(Ok(()), |spare| engine.log.delete(spare))

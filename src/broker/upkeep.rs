@@ -31,8 +31,6 @@ pub(super) struct UpkeepState {
     stamped_bytes: i64,
     pub reclaim_is_behind: bool,
     pub index_lacks_space: bool,
-    /// Consumers have used up their reserve and reclaim can free nothing, so waiting is no use.
-    pub out_of_space: bool,
 }
 
 impl UpkeepState {
@@ -155,7 +153,10 @@ impl Upkeep {
         let (mut core, now_ms) = (engine.core.lock(), engine.now_ms());
         let core = &mut *core;
         (core.upkeep.wanted, core.upkeep.looked) = (false, (now_ms, core.tail.written_bytes));
-        core.tail.space.holds(Reserve::Producer, now_ms);
+        if !core.tail.space.holds(Reserve::Producer, now_ms) && core.tail.is_between_segments() {
+            // Only then can the segment before it be reclaimed.
+            core.tail.mark(now_ms);
+        }
         if !core.state.store.sweep(8_000) {
             return Ok(Next::Again);
         }
@@ -176,8 +177,9 @@ impl Upkeep {
             false => (Next::Rest, None),
         };
         self.job = restatement.map(Job::Restate);
-        core.upkeep.out_of_space = next == Next::Rest && !core.tail.space.has(Reserve::Consumer);
-        if next == Next::Rest && (!is_idle || core.upkeep.out_of_space) {
+        let space = &mut core.tail.space;
+        space.reclaim_is_spent = next == Next::Rest && !space.has(Reserve::Consumer);
+        if next == Next::Rest && (!is_idle || space.reclaim_is_spent) {
             next = Next::SleepMs(IDLE_MS);
         }
         Ok(next)

@@ -105,11 +105,40 @@ fn consumers_drain_a_disk_that_another_program_keeps_full() {
         if drained == 100 {
             queue.rig.crash();
         }
+        println!("{drained} drained, with {:?}", queue.rig.disk.files());
         drained += queue.consume(2);
     }
     queue.rig.disk.set_capacity(DISK_BYTES);
     queue.rig.advance_ms(1_000);
     queue.produce(20).unwrap();
+}
+
+#[test]
+fn a_message_of_several_segments_can_still_be_moved_on_a_full_disk() {
+    let mut queue = Queue::new(Kind::List, 2 * DISK_BYTES, None);
+    let large = vec![1; 6 * SEGMENT_BYTES as usize];
+    queue.rig.run(|txn| txn.push(b"idle", None, &[&large[..]])).unwrap();
+    for _ in 0..2 {
+        let stored = queue.fill();
+        assert!(stored > 0);
+        assert_eq!(queue.drain(), stored);
+    }
+    assert!(queue.rig.segments()[0] > 1);
+}
+
+#[test]
+fn a_budget_below_the_size_of_the_present_segment_is_met_unaided() {
+    let mut queue = Queue::new(Kind::List, 1 << 40, None);
+    let segment_bytes = Some(2 * DISK_BYTES as u32);
+    let config = Config { space: SpaceConfig { segment_bytes, max_bytes: None }, ..Rig::config() };
+    queue.rig = Rig::with(config);
+    queue.produce(1).unwrap();
+    queue.rig.config.space = SpaceConfig { max_bytes: Some(DISK_BYTES), ..Rig::config().space };
+    queue.rig.crash();
+    queue.rig.rest();
+    assert!(queue.rig.disk.used_bytes() <= DISK_BYTES);
+    queue.produce(1).unwrap();
+    assert_eq!(queue.drain(), 2);
 }
 
 /// With segments of 32 MiB, 16 of them are 512 MiB.

@@ -182,6 +182,13 @@ pub struct Note {
     pub damaged: bool,
 }
 
+impl Note {
+    /// About how much of the log its letter takes, without the payload.
+    pub fn log_bytes(&self) -> usize {
+        32 + self.reason.len() + self.member.as_deref().map_or(0, <[u8]>::len)
+    }
+}
+
 impl Key {
     pub fn kind(&self) -> Kind {
         match self.shape {

@@ -3,10 +3,12 @@
 use super::{
     Effect, Store, Txn,
     effect::{Address, Holder},
+    fact::Note,
+    txn::CLAIM_BYTES,
 };
 use crate::{
     model::{Location, Result},
-    storage::{Payload, Reserve},
+    storage::{Payload, Reserve, TABLE_ENTRY_BYTES},
 };
 
 /// The most facts restated at once.
@@ -20,25 +22,31 @@ pub struct Straggler {
 }
 
 impl Store {
-    /// Up to about `max_bytes` of the facts whose home is `segment` or before it, and whether that
-    /// is all of them. [`Store::sweep`] must have finished.
-    pub fn stragglers(&mut self, segment: u32, max_bytes: usize) -> (Vec<Straggler>, bool) {
-        let (mut found, mut bytes) = (Vec::new(), 0);
+    /// The facts whose home is `segment` or before it, as many as a frame holds in about
+    /// `max_bytes`, and at least one. If that is all of them, also their size.
+    /// [`Store::sweep`] must have finished.
+    pub fn stragglers(
+        &mut self,
+        segment: u32,
+        max_bytes: usize,
+    ) -> (Vec<Straggler>, Option<usize>) {
+        let (mut found, mut bytes, mut is_all) = (Vec::new(), 0, true);
         let mut add = |address, payload: Option<Location>, other_bytes| {
-            bytes += other_bytes + payload.map_or(0, |payload| payload.len as usize);
-            found.push(Straggler { address, payload });
-            found.len() < SLICE && bytes < max_bytes
+            bytes += other_bytes + payload.map_or(0, |at| at.len as usize + TABLE_ENTRY_BYTES);
+            is_all = found.is_empty() || (found.len() < SLICE && bytes + CLAIM_BYTES <= max_bytes);
+            found.extend(is_all.then_some(Straggler { address, payload }));
+            is_all
         };
-        let more = self.facts.homed_in(segment, SLICE).all(|stored| {
+        let more = self.facts.homed_in(segment, SLICE + 1).all(|stored| {
             add(Address::Fact(stored.fact.id()), stored.payload, stored.fact.log_bytes())
         });
         if more {
             self.sequences.homed_in(segment, |id, entry| {
-                add(Address::Entry(id, entry.position), Some(entry.payload), 0)
+                let note_bytes = entry.note.as_deref().map_or(0, Note::log_bytes);
+                add(Address::Entry(id, entry.position), Some(entry.payload), note_bytes)
             });
         }
-        let is_all = found.len() < SLICE && bytes < max_bytes;
-        (found, is_all)
+        (found, is_all.then_some(bytes))
     }
 }
 
@@ -54,25 +62,28 @@ impl Txn<'_> {
             })
             .filter_map(|(straggler, payload)| Some((self.recheck(straggler)?, payload)))
             .collect();
-        let bytes = unchanged.iter().map(|(holder, payload)| {
-            let own = match holder {
-                Holder::Fact(fact) => fact.log_bytes(),
-                Holder::Entry(.., None) => 0,
-                Holder::Entry(.., Some(note)) => {
-                    note.reason.len() + note.member.as_deref().map_or(0, <[u8]>::len)
-                }
-            };
-            own + payload.map_or(0, |(at, _)| at.len as usize)
-        });
-        self.claim(Reserve::Reclaim, unchanged.len(), bytes.sum())?;
-
         let is_run = |(a, _): &(Holder, _), (b, _): &(Holder, _)| match (a, b) {
             (Holder::Entry(one, at, None), Holder::Entry(other, next, None)) => {
                 one == other && at.step(1) == Some(*next)
             }
             _ => false,
         };
-        for run in unchanged.chunk_by(is_run) {
+        let effect = |run: &[(Holder, Option<_>)]| match run[0].clone() {
+            (Holder::Fact(fact), None) => Effect::Put(fact),
+            (Holder::Entry(sequence, first, None), _) => {
+                Effect::PutRun { sequence, first, count: run.len() as u32, descending: false }
+            }
+            (holder, _) => Effect::PutWithPayload(holder),
+        };
+        let runs: Vec<_> = unchanged.chunk_by(is_run).map(|run| (effect(run), run)).collect();
+        // The claim is exact, since a generous one would grow files on a disk that is full.
+        let mut encoded = Vec::new();
+        runs.iter().for_each(|(effect, _)| effect.encode(&mut encoded));
+        let copied = unchanged.iter().filter_map(|(_, payload)| *payload);
+        let copied_bytes: usize = copied.map(|(at, _)| at.len as usize + TABLE_ENTRY_BYTES).sum();
+        self.claim(Reserve::Reclaim, 0, encoded.len() + copied_bytes)?;
+
+        for (effect, run) in runs {
             let frame = self.journal.frame();
             let copies: Vec<_> = run
                 .iter()
@@ -83,16 +94,6 @@ impl Txn<'_> {
                     })
                 })
                 .collect();
-            let effect = match run[0].0.clone() {
-                Holder::Fact(fact) if copies.is_empty() => Effect::Put(fact),
-                Holder::Entry(sequence, first, None) => Effect::PutRun {
-                    sequence,
-                    first,
-                    count: copies.len() as u32,
-                    descending: false,
-                },
-                holder => Effect::PutWithPayload(holder),
-            };
             self.record(effect, &copies);
         }
         Ok(())

@@ -11,6 +11,8 @@ use super::{BLOCK, segment};
 use crate::model::{Error, Location};
 
 pub(super) const HEADER_BYTES: u32 = 56;
+/// A payload's length and checksum.
+pub const TABLE_ENTRY_BYTES: usize = 8;
 const KIND_EFFECTS: u32 = 1;
 /// Set in the length of a payload that was already damaged when reclaim copied it, so that it
 /// does not make its new frame look torn.
@@ -208,10 +210,11 @@ impl Frame {
             return None;
         }
         let (table, effects) = body.split_at_checked(header.table_bytes as usize)?;
-        let (mut payloads, mut copied_damaged) = (Vec::with_capacity(table.len() / 8), Vec::new());
+        let (mut payloads, mut copied_damaged) =
+            (Vec::with_capacity(table.len() / TABLE_ENTRY_BYTES), Vec::new());
         let first = id.offset.checked_add(HEADER_BYTES)?;
         let mut offset = first;
-        for mut entry in table.chunks_exact(8) {
+        for mut entry in table.chunks_exact(TABLE_ENTRY_BYTES) {
             let (len, checksum) = (entry.get_u32_le(), entry.get_u32_le());
             if len & COPIED_DAMAGED != 0 {
                 copied_damaged.push(payloads.len());

@@ -145,6 +145,10 @@ impl Log {
         whole.sum::<u64>() + u64::from(last.offset)
     }
 
+    pub fn largest_segment_bytes(&self) -> u32 {
+        self.segments.read().values().map(|segment| segment.size).max().unwrap_or(0)
+    }
+
     pub(super) fn newest(&self) -> Option<Segment> {
         self.segments.read().values().next_back().cloned()
     }

@@ -20,7 +20,7 @@ mod space;
 mod tail;
 
 pub use disk::{Disk, File, Records, Table};
-pub use frame::{Frame, FrameId, OpenFrame};
+pub use frame::{Frame, FrameId, OpenFrame, TABLE_ENTRY_BYTES};
 pub use index::{Index, Stamp};
 pub use log::{Log, Payload};
 pub use os::OsDisk;

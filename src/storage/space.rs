@@ -8,6 +8,8 @@ const MAX_SEGMENT_BYTES: u64 = 32 << 20;
 const MIN_SEGMENT_BYTES: u64 = 256 << 10;
 /// More recycled files than this are given back to the file system.
 const MAX_SPARES: usize = 7;
+/// Producers leave free this fraction of the log's size.
+const CONSUMERS_SHARE: u64 = 16;
 /// How long a full disk is left alone before it is asked again.
 const RETRY_MS: u64 = 100;
 
@@ -44,6 +46,11 @@ pub struct Space {
     /// The size of the segments, including those retired and not yet recycled.
     pub log_bytes: u64,
     pub index_bytes: u64,
+    pub largest_segment_bytes: u32,
+    /// Set while consumers lack their spares and reclaim can free nothing, so waiting is no use.
+    pub reclaim_is_spent: bool,
+    /// Whether producers were found to have room since the last segment began.
+    is_roomy: bool,
     /// Recycled ones first.
     spares: VecDeque<Spare>,
     next_spare: u64,
@@ -82,6 +89,9 @@ impl Space {
                 .max(4 * BLOCK),
             log_bytes,
             index_bytes: 0,
+            largest_segment_bytes: 0,
+            reclaim_is_spent: false,
+            is_roomy: false,
             spares: VecDeque::new(),
             next_spare: leftovers.iter().filter_map(|name| spare_number(name)).max().unwrap_or(0),
             failed_at_ms: None,
@@ -113,30 +123,53 @@ impl Space {
         budget.min(self.disk.free_bytes().unwrap_or(0))
     }
 
-    /// Whether `bytes` more can be claimed and still leave the index room to grow.
-    pub fn can_claim(&self, bytes: u64) -> bool {
-        self.free_bytes() >= bytes + u64::from(self.segment_bytes) + self.index_bytes / 4
+    /// What is left to the index, and to reclaim for moving a segment that a large frame has grown.
+    fn headroom_bytes(&self, largest_segment_bytes: u32) -> u64 {
+        u64::from(largest_segment_bytes.max(self.segment_bytes)) + self.index_bytes / 4
     }
 
-    /// Whether the spares that `reserve` must leave are there.
+    /// Whether producers may take `bytes` more, in a segment of `segment_bytes`.
+    ///
+    /// They leave a share of the log's size as well. What consumers write on a full disk can be
+    /// freed only by moving all that lies before it, so a fixed reserve would have a large log
+    /// copied again and again, and could be used up by the padding of the copies.
+    pub fn has_room_to_produce(&self, bytes: u64, segment_bytes: u32) -> bool {
+        let surplus = self.spares.len().saturating_sub(Reserve::Producer as usize) as u64;
+        let headroom = self.headroom_bytes(self.largest_segment_bytes.max(segment_bytes));
+        self.free_bytes() + surplus * u64::from(self.segment_bytes)
+            >= bytes + headroom + self.log_bytes / CONSUMERS_SHARE
+    }
+
+    /// Whether what `reserve` must leave is there.
     pub fn has(&self, reserve: Reserve) -> bool {
-        self.spares.len() >= reserve as usize
+        self.spares.len() >= reserve as usize && (reserve != Reserve::Producer || self.is_roomy)
     }
 
     /// Like `has`, after making any spares that are missing.
     pub fn holds(&mut self, reserve: Reserve, now_ms: u64) -> bool {
-        while !self.has(reserve) {
+        while self.spares.len() < reserve as usize {
             if self.failed_at_ms.is_some_and(|failed| failed.abs_diff(now_ms) < RETRY_MS) {
                 return false;
             }
             self.failed_at_ms = self.make_spare().is_err().then_some(now_ms);
         }
-        true
+        if reserve == Reserve::Producer && !self.is_roomy {
+            self.is_roomy = self.has_room_to_produce(0, 0);
+        }
+        self.has(reserve)
+    }
+
+    /// Whether a write may draw on `reserve`. When reclaim can free nothing, only consuming will
+    /// give it something to free, so consumers then go on with a spare fewer.
+    pub fn admits(&mut self, reserve: Reserve, now_ms: u64) -> bool {
+        self.holds(reserve, now_ms)
+            || (reserve == Reserve::Consumer && self.reclaim_is_spent && !self.spares.is_empty())
     }
 
     /// The directory is synced when the spare becomes a segment; until then its loss is harmless.
     fn make_spare(&mut self) -> io::Result<()> {
-        if !self.can_claim(self.segment_bytes.into()) {
+        let headroom = self.headroom_bytes(self.largest_segment_bytes);
+        if self.free_bytes() < u64::from(self.segment_bytes) + headroom {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let name = self.new_name();
@@ -156,6 +189,7 @@ impl Space {
         }
         let spare = self.spares.pop_front()?;
         self.log_bytes += u64::from(self.segment_bytes);
+        (self.is_roomy, self.reclaim_is_spent) = (false, false);
         Some(spare)
     }
 

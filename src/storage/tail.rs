@@ -56,7 +56,8 @@ pub struct Tail {
 }
 
 impl Tail {
-    /// Continues `log` from `end`, in a new segment if it has none or ends in a torn frame.
+    /// Continues `log` from `end`, in a new segment if it has none, ends in a torn frame, or
+    /// was written with larger segments, which would take long to fill and be reclaimed.
     pub fn new(
         log: Arc<Log>,
         mut space: Space,
@@ -64,6 +65,7 @@ impl Tail {
         seed: u64,
         now_ms: u64,
     ) -> Result<Self> {
+        space.largest_segment_bytes = log.largest_segment_bytes();
         let mut salts = fastrand::Rng::with_seed(seed);
         let (segment, unborn, offset) = match log.newest() {
             Some(segment) => (segment, None, end.offset),
@@ -94,7 +96,7 @@ impl Tail {
             written_bytes: 0,
             refused_claims: 0,
         };
-        if end.torn_bytes > 0 {
+        if end.torn_bytes > 0 || tail.segment.header.size > tail.space.segment_bytes {
             tail.roll(now_ms);
         }
         tail.end_transaction(now_ms);
@@ -108,6 +110,16 @@ impl Tail {
     /// What has been accepted and is not yet durable.
     pub fn pending_bytes(&self) -> usize {
         self.unsynced_bytes + self.open.len()
+    }
+
+    /// How much the open frame can take before its file must grow.
+    pub fn room_bytes(&self) -> usize {
+        u64::from(self.segment.size).saturating_sub(self.end_offset()) as usize
+    }
+
+    /// Whether the log has moved on to a segment that no frame has begun yet.
+    pub fn is_between_segments(&self) -> bool {
+        self.unborn.is_some()
     }
 
     /// Closes the open frame, if it holds anything.
@@ -171,6 +183,7 @@ impl Tail {
     fn note_size(&mut self, size: u32) {
         if size > self.segment.size {
             self.space.log_bytes += u64::from(size - self.segment.size);
+            self.space.largest_segment_bytes = self.space.largest_segment_bytes.max(size);
             self.segment.size = size;
             self.log.note_size(self.segment.header.number, size);
         }
@@ -188,7 +201,7 @@ fn disk_full() -> crate::model::Error {
 
 impl Journal for Tail {
     fn claim(&mut self, reserve: Reserve, bytes: usize, now_ms: u64) -> Result<()> {
-        if !self.space.holds(reserve, now_ms) {
+        if !self.space.admits(reserve, now_ms) {
             self.refused_claims += 1;
             return Err(disk_full());
         }
@@ -203,7 +216,8 @@ impl Journal for Tail {
         }
         // A frame never spans segments, so a large one grows its file. On a full disk, those who
         // may use the reserve pay for that with a spare.
-        let mut grown = (reserve != Reserve::Producer || self.space.can_claim(growth))
+        let mut grown = (reserve != Reserve::Producer
+            || self.space.has_room_to_produce(growth, needed as u32))
             && self.segment.file.resize(needed).is_ok();
         if !grown
             && reserve != Reserve::Producer
