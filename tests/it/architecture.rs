@@ -18,6 +18,7 @@ const LAYERS: &[(&str, &str, &str)] = &[
     ("server", "model broker grpc resp http", ""),
     ("cli", "model proto broker server", ""),
     ("sim", "model storage state broker", ""),
+    ("fuzz", "model storage state broker resp", ""),
 ];
 
 fn files(path: PathBuf) -> Vec<PathBuf> {

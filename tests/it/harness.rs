@@ -109,6 +109,10 @@ impl Broker {
         }
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("it is running").id()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.process.as_ref().expect("it is running")), signal)
             .unwrap();

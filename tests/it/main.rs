@@ -5,5 +5,6 @@
 mod architecture;
 mod cli;
 mod example;
+mod crash;
 mod grpc;
 mod harness;
