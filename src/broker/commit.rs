@@ -230,6 +230,10 @@ impl Engine {
         self.core.lock().commit.unproven_since_ms.is_some()
     }
 
+    pub fn is_congested(&self) -> bool {
+        self.enter_unless_congested().is_ok_and(|core| core.is_none())
+    }
+
     pub fn refused_claims(&self) -> u64 {
         self.core.lock().tail.refused_claims
     }

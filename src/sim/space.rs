@@ -35,8 +35,20 @@ impl Queue {
         Self { rig, kind, receiver: Receiver { sources, consumer, lease_ms: None, session: None } }
     }
 
+    /// As a front end waits for a broker that must catch up.
+    fn await_turn(&mut self) {
+        for _ in 0..1_000 {
+            self.rig.upkeep();
+            if !self.rig.engine.is_congested() {
+                return;
+            }
+            self.rig.advance_ms(10);
+        }
+        panic!("callers are kept waiting for ever");
+    }
+
     fn produce(&mut self, count: usize) -> Result<()> {
-        self.rig.upkeep();
+        self.await_turn();
         let bodies = vec![BODY; count];
         let item = |body| Schedule { id: None, due: Due::AtMs(0), message: Some(body) };
         self.rig.run(|txn| match self.kind {
@@ -57,12 +69,12 @@ impl Queue {
 
     /// Receives and acks up to `max`, each in a frame of its own.
     fn consume(&mut self, max: usize) -> usize {
-        self.rig.upkeep();
+        self.await_turn();
         let received = self.rig.run(|txn| txn.receive(&self.receiver, Budget::count(max))).unwrap();
         let receipts: Vec<_> = received.deliveries.iter().map(|it| it.receipt).collect();
         let payloads = received.deliveries.iter().map(|it| it.payload);
         assert!(self.rig.bodies(payloads).iter().all(|body| body.as_bytes() == BODY));
-        self.rig.upkeep();
+        self.await_turn();
         assert!(self.rig.run(|txn| txn.ack(&receipts)).unwrap().is_empty());
         receipts.len()
     }
@@ -105,7 +117,6 @@ fn consumers_drain_a_disk_that_another_program_keeps_full() {
         if drained == 100 {
             queue.rig.crash();
         }
-        println!("{drained} drained, with {:?}", queue.rig.disk.files());
         drained += queue.consume(2);
     }
     queue.rig.disk.set_capacity(DISK_BYTES);

@@ -4,7 +4,6 @@ use super::{
     Effect, Store, Txn,
     effect::{Address, Holder},
     fact::Note,
-    txn::CLAIM_BYTES,
 };
 use crate::{
     model::{Location, Result},
@@ -13,6 +12,8 @@ use crate::{
 
 /// The most facts restated at once.
 const SLICE: usize = if cfg!(test) { 12 } else { 4_096 };
+/// About what the effect for a run of entries takes.
+const RUN_BYTES: usize = 24;
 
 /// A fact that was found at home in an old segment.
 #[derive(Clone, Debug)]
@@ -33,7 +34,7 @@ impl Store {
         let (mut found, mut bytes, mut is_all) = (Vec::new(), 0, true);
         let mut add = |address, payload: Option<Location>, other_bytes| {
             bytes += other_bytes + payload.map_or(0, |at| at.len as usize + TABLE_ENTRY_BYTES);
-            is_all = found.is_empty() || (found.len() < SLICE && bytes + CLAIM_BYTES <= max_bytes);
+            is_all = found.is_empty() || (found.len() < SLICE && bytes <= max_bytes);
             found.extend(is_all.then_some(Straggler { address, payload }));
             is_all
         };
@@ -41,9 +42,12 @@ impl Store {
             add(Address::Fact(stored.fact.id()), stored.payload, stored.fact.log_bytes())
         });
         if more {
+            let mut next = None;
             self.sequences.homed_in(segment, |id, entry| {
-                let note_bytes = entry.note.as_deref().map_or(0, Note::log_bytes);
-                add(Address::Entry(id, entry.position), Some(entry.payload), note_bytes)
+                let run_bytes = if next == Some((id, entry.position)) { 0 } else { RUN_BYTES };
+                next = entry.position.step(1).map(|position| (id, position));
+                let effect_bytes = entry.note.as_deref().map_or(run_bytes, Note::log_bytes);
+                add(Address::Entry(id, entry.position), Some(entry.payload), effect_bytes)
             });
         }
         (found, is_all.then_some(bytes))
@@ -81,7 +85,7 @@ impl Txn<'_> {
         runs.iter().for_each(|(effect, _)| effect.encode(&mut encoded));
         let copied = unchanged.iter().filter_map(|(_, payload)| *payload);
         let copied_bytes: usize = copied.map(|(at, _)| at.len as usize + TABLE_ENTRY_BYTES).sum();
-        self.claim(Reserve::Reclaim, 0, encoded.len() + copied_bytes)?;
+        self.journal.claim(Reserve::Reclaim, encoded.len() + copied_bytes, self.now_ms)?;
 
         for (effect, run) in runs {
             let frame = self.journal.frame();

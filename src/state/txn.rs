@@ -18,8 +18,6 @@ use crate::{
 
 /// More than the effects that go with one message take in the log, names aside.
 const EFFECT_BYTES: usize = 96;
-/// Added to every claim, for the effects that go with no message.
-pub(super) const CLAIM_BYTES: usize = 2048;
 
 /// Something whose change may let a waiter go on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -174,7 +172,7 @@ impl<'a> Txn<'a> {
     /// Claims room in the log for effects on `messages` messages, and for `bytes` of payloads
     /// and names. It is an operation's last check.
     pub(super) fn claim(&mut self, reserve: Reserve, messages: usize, bytes: usize) -> Result<()> {
-        let bytes = bytes + messages * EFFECT_BYTES + CLAIM_BYTES;
+        let bytes = bytes + messages * EFFECT_BYTES + 2048;
         match self.mode.cumulative_claim(bytes) {
             Some(bytes) => self.journal.claim(reserve, bytes, self.now_ms),
             None => Ok(()),

@@ -168,8 +168,8 @@ impl Tail {
     }
 
     /// Moves on to a new segment. With no spare, the present one goes on for as long as it can.
-    fn roll(&mut self, now_ms: u64) {
-        let Some(spare) = self.space.take(now_ms) else { return };
+    fn roll(&mut self, now_ms: u64) -> bool {
+        let Some(spare) = self.space.take(now_ms) else { return false };
         if !self.open.is_empty() {
             self.seal_even_if_empty(now_ms);
         }
@@ -178,6 +178,7 @@ impl Tail {
             self.log.adopt(&spare, number, index, self.salts.u64(..), self.space.segment_bytes);
         self.unborn = Some(spare);
         self.open.id = FrameId { index, segment: number, offset: BLOCK, checksum: 0 };
+        true
     }
 
     fn note_size(&mut self, size: u32) {
@@ -219,6 +220,11 @@ impl Journal for Tail {
         let mut grown = (reserve != Reserve::Producer
             || self.space.has_room_to_produce(growth, needed as u32))
             && self.segment.file.resize(needed).is_ok();
+        let fits_a_new_segment = bytes + 2 * BLOCK as usize <= self.space.segment_bytes as usize;
+        // Reclaim claims only between transactions, so it can move on instead, and lose no spare.
+        if !grown && reserve == Reserve::Reclaim && fits_a_new_segment && self.roll(now_ms) {
+            return Ok(());
+        }
         if !grown
             && reserve != Reserve::Producer
             && let Some(spare) = self.space.surrender(reserve)

@@ -4,7 +4,7 @@
 
 mod architecture;
 mod cli;
-mod example;
 mod crash;
+mod example;
 mod grpc;
 mod harness;

@@ -63,11 +63,11 @@ impl History {
         let mut rng = Rng::with_seed(seed);
         let segment_bytes = rng.u32(4..12) << 12;
         let (disk, clock) = (SimDisk::new(rng.u64(..)), SimClock::new());
-        let tight = Some(u64::from(segment_bytes) * rng.u64(10..20));
+        let tight = u64::from(segment_bytes) * rng.u64(10..20);
         let mut space = SpaceConfig { segment_bytes: Some(segment_bytes), max_bytes: None };
         match rng.u32(..6) {
-            0 => space.max_bytes = tight,
-            1 => disk.set_capacity(tight.unwrap()),
+            0 => space.max_bytes = Some(tight),
+            1 => disk.set_capacity(tight),
             _ => {}
         }
         let config = Config { space, ..Config::default() };
