@@ -1,0 +1,32 @@
+"""The manual: its shell examples do what it shows.
+
+A page's `sh` blocks run in order, in an empty directory, beside a new broker and a new Redis. A
+`text` block right after one is its output, where … stands for any part of a line. Commands that
+build, install or serve go in `bash` blocks, which are not run.
+"""
+
+import re
+
+import pytest
+
+from processes import ROOT, environment, run
+
+EXAMPLE = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/start.md", "docs/recipes.md", "docs/cli.md"])
+def test_shell_examples(page, stowq, real_redis, tmp_path):
+    own = {
+        "127.0.0.1:7470": stowq.address(),
+        "127.0.0.1:6380": stowq.address("redis"),
+        "127.0.0.1:6379": f"{real_redis.host}:{real_redis.port}",
+    }
+    env = environment(STOWQ_SERVER=stowq.address())
+    examples = EXAMPLE.findall((ROOT / page).read_text())
+    assert examples
+    for script, shown in examples:
+        assert not re.search(r"redis-cli (?!-u )", script), "it would reach the default Redis"
+        aimed = re.sub(r"[\w.]+:\d{4,5}\b", lambda address: own[address[0]], script)
+        output = run("bash", "-euo", "pipefail", "-c", aimed, cwd=tmp_path, env=env)
+        pattern = ".*".join(map(re.escape, shown.split("…")))
+        assert not shown or re.fullmatch(pattern, output), f"{script}gave\n{output}"
