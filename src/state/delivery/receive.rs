@@ -307,17 +307,20 @@ impl Txn<'_> {
         let rows: Vec<_> =
             rows.into_iter().take_while(|row| budget.admit(row.reply_bytes())).cloned().collect();
         self.claim(Reserve::Consumer, rows.len(), 0)?;
-        let mut found = Offers::default();
+        let (mut found, mut gone) = (Offers::default(), Vec::new());
         for row in rows {
             match self.message_of(&origin, &row) {
                 Some((_, payload)) => found.offers.push(Offer::Again(row, payload)),
-                None => self.finish(&origin, &row),
+                None => gone.push(row),
             }
         }
-        if found.offers.is_empty() {
-            return Ok(Vec::new());
-        }
         let lease = self.new_lease(receiver.lease_ms.unwrap_or(origin.policy.lease_ms), None);
-        self.deliver(&origin, found, &receiver.consumer, Some(lease))
+        let deliveries = match found.offers.is_empty() {
+            true => Vec::new(),
+            false => self.deliver(&origin, found, &receiver.consumer, Some(lease))?,
+        };
+        // Only now, since delivering can still be refused.
+        gone.iter().for_each(|row| self.finish(&origin, row));
+        Ok(deliveries)
     }
 }
