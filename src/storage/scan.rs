@@ -279,7 +279,7 @@ impl Frames<'_> {
             }
         }
         if self.segments.is_empty() {
-            self.reaches = 0;
+            (self.index, self.reaches) = (self.index.max(1), 0);
         }
     }
 
