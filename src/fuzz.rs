@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn the_decoders_of_disk_bytes_survive_mutations_of_real_ones() {
-        seeds(setting("STOWQ_FUZZ_SEEDS").unwrap_or(4), |seed| {
+        seeds(setting("STOWQ_FUZZ_SEEDS").unwrap_or(20), |seed| {
             let (mut rng, mut rig) = (Rng::with_seed(seed), Rig::new());
             rig.run(|txn| txn.push(b"list", None, &[&b"a"[..]; 20])).unwrap();
             rig.run(|txn| txn.push(b"list", None, &[&b"b"[..]])).unwrap();

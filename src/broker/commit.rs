@@ -226,10 +226,6 @@ impl Engine {
         self.core.lock().state.next_deadline_ms().is_some_and(|due_ms| due_ms <= self.now_ms())
     }
 
-    pub fn owes_empty_frame(&self) -> bool {
-        self.core.lock().commit.unproven_since_ms.is_some()
-    }
-
     pub fn is_congested(&self) -> bool {
         self.enter_unless_congested().is_ok_and(|core| core.is_none())
     }

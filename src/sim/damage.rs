@@ -71,7 +71,7 @@ fn payloads(facts: &[String]) -> std::collections::BTreeSet<&str> {
 
 #[test]
 fn no_damage_to_any_file_is_a_silent_loss_and_what_is_salvaged_works() {
-    seeds(setting("STOWQ_DAMAGED_LOGS").unwrap_or(4), |seed| {
+    seeds(setting("STOWQ_DAMAGED_LOGS").unwrap_or(12), |seed| {
         let (mut rng, mut history) = (Rng::with_seed(seed), History::new(seed));
         history.live_and_crash();
         let mut rig = history.rig;

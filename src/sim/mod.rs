@@ -2,6 +2,7 @@
 
 mod damage;
 mod disk;
+mod fixture;
 pub mod history;
 mod rig;
 mod scenarios;

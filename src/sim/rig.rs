@@ -172,11 +172,12 @@ impl Rig {
         }
     }
 
-    /// Lets time pass until an empty frame has vouched for the last real one.
+    /// Has an empty frame vouch for the last real one.
     pub fn fall_quiet(&self) {
         self.commit().unwrap();
-        while self.engine.owes_empty_frame() {
-            self.advance_ms(100);
+        self.clock.set_ms(self.now_ms() + 100);
+        if let Some(frame) = self.engine.next_frame_without_timers().unwrap() {
+            self.engine.finish_commit(frame).unwrap();
         }
     }
 

@@ -36,7 +36,7 @@ struct Call {
     frame: u64,
     outcome: Outcome,
     pending: Pending<()>,
-    /// It was refused for lack of space, and so must have changed nothing.
+    /// It was refused for lack of space or by a failed read, and so must have changed nothing.
     refused: bool,
 }
 
@@ -143,6 +143,7 @@ impl History {
         if engine.refused_claims() - before != u64::from(refused) {
             return Err(Crash);
         }
+        let refused = refused || matches!(outcome, Err(Reason::Io));
         if let Ok(answer) = &outcome {
             self.generator.note(&op, answer);
         }
@@ -189,12 +190,10 @@ impl History {
         if let Some(given) = given {
             assert_same("the twin's answer", op, lines(given), lines(&twins));
         }
-        assert_same(
-            "the model's answer",
-            op,
-            lines(&twins),
-            self.model.apply(op, &twins, &self.twin),
-        );
+        if self.generator.is_modelled {
+            let models = self.model.apply(op, &twins, &self.twin);
+            assert_same("the model's answer", op, lines(&twins), models);
+        }
     }
 
     fn recover(&mut self) {
@@ -210,6 +209,7 @@ impl History {
         self.twin.clock.set_ms(clock.now_ms());
         self.twin.peek(|txn| txn.forget_the_process());
         self.model.restart(clock.now_ms());
+        self.generator.restart();
 
         let facts = self.twin.facts();
         assert_same("the twin's facts", "recovery", Ok(self.rig.facts()), Ok(facts.clone()));

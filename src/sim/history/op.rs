@@ -1,6 +1,6 @@
 //! Calls as values, so that the same one can go to the engine, its twin and the model.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use crate::{
     model::{Budget, Content, End, Glob, Location, Message, Name, Policy, Position},
@@ -84,6 +84,21 @@ pub enum Op {
     Timers,
     /// Every call that reads, on every key.
     Look,
+    Unmodelled(Unmodelled),
+}
+
+type Run = dyn Fn(&mut Txn, &mut Answer) -> Result<()>;
+
+#[derive(Clone)]
+pub struct Unmodelled {
+    pub label: String,
+    pub run: Arc<Run>,
+}
+
+impl fmt::Debug for Unmodelled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.label)
+    }
 }
 
 /// A reply, a line for each thing in it.
@@ -98,11 +113,11 @@ pub struct Answer {
 pub type Outcome = Result<Answer, Reason>;
 
 impl Answer {
-    fn say(&mut self, line: impl fmt::Debug) {
+    pub fn say(&mut self, line: impl fmt::Debug) {
         self.show(format!("{line:?}"), None);
     }
 
-    fn show(&mut self, line: String, payload: impl Into<Option<Location>>) {
+    pub fn show(&mut self, line: String, payload: impl Into<Option<Location>>) {
         self.unread.extend(payload.into().map(|payload| (self.lines.len(), payload)));
         self.lines.push(line);
     }
@@ -213,6 +228,7 @@ impl Op {
                     }
                 }
             }
+            Self::Unmodelled(call) => (call.run)(txn, out)?,
             Self::Timers => txn.run_timers()?,
             Self::Look => {
                 let (keys, _) = txn.list_keys(Glob(b"*"), None, usize::MAX);

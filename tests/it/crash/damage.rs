@@ -130,7 +130,10 @@ async fn damage_to_any_file_of_the_index_costs_only_a_rebuild() {
             _ => bytes.truncate(at),
         }
         if harm == 3 { fs::remove_file(path) } else { fs::write(path, bytes) }.unwrap();
-        broker.restart();
+        // sled may abort the process over its files, and the next start then does without them.
+        if broker.try_restart().is_err() {
+            broker.restart();
+        }
         assert_eq!(orders(&broker).await.unwrap(), BODIES, "harm {harm} to {name}");
     }
 }

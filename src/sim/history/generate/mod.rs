@@ -1,5 +1,7 @@
 //! Random calls on a few names, so that they keep meeting each other.
 
+mod unmodelled;
+
 use fastrand::Rng;
 
 use super::op::{Answer, Body, Op};
@@ -67,6 +69,7 @@ pub struct Generator {
     rng: Rng,
     /// Each history leaves some calls out, which lets the others reach states that they would undo.
     makers: Vec<Maker>,
+    pub is_modelled: bool,
     max_body_bytes: usize,
     now_ms: u64,
     /// Of recent answers, whether or not those outlasted a crash.
@@ -91,12 +94,24 @@ impl Content for Random {
 impl Generator {
     pub fn new(mut rng: Rng) -> Self {
         let mut makers = vec![MAKERS[0].1];
-        for (weight, maker) in MAKERS {
+        let is_modelled = rng.u32(..3) > 0;
+        let others = if is_modelled { &[] } else { unmodelled::MAKERS };
+        for (weight, maker) in MAKERS.iter().chain(others) {
             makers.extend(std::iter::repeat_n(maker, weight * [0, 1, 1, 1, 3][rng.usize(..5)]));
         }
         let max_body_bytes = [8, 100, 100, 1_000, 20_000][rng.usize(..5)];
         let (receipts, ids, entry_ids, sessions) = Default::default();
-        Self { rng, makers, max_body_bytes, now_ms: 0, receipts, ids, entry_ids, sessions }
+        Self {
+            rng,
+            makers,
+            is_modelled,
+            max_body_bytes,
+            now_ms: 0,
+            receipts,
+            ids,
+            entry_ids,
+            sessions,
+        }
     }
 
     pub fn next(&mut self, now_ms: u64) -> Op {
@@ -130,6 +145,11 @@ impl Generator {
                 .push(Receiver { session: answer.lines[0].parse().ok(), ..receiver.clone() }),
             _ => {}
         }
+    }
+
+    /// Sessions end with their process, and a lost one's number may be given out again.
+    pub fn restart(&mut self) {
+        self.sessions.clear();
     }
 
     pub fn duration_ms(&mut self) -> u64 {
