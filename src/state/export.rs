@@ -3,8 +3,9 @@
 use super::{
     Head, Item, Txn,
     effect::SequenceId::Messages,
-    fact::{Group, Kind, Number, Phase, Shape, StreamTally},
+    fact::{Group, Kind, Number, Shape, StreamTally},
     keys::no_key,
+    redis::PendingEntry,
 };
 use crate::model::{Budget, End, Location, Position, Result, Right, Span};
 
@@ -117,10 +118,8 @@ impl Txn<'_> {
             }
             Place::Pending { nth, span } => {
                 let group = self.facts().groups(key).nth(nth)?;
-                for row in self.facts().rows(group.number, span) {
-                    let (id, status) = (row.position, row.status);
-                    let consumer = self.facts().consumer_name(status.consumer);
-                    let consumer = consumer.filter(|_| matches!(status.phase, Phase::Leased(_)));
+                for entry in self.stream_view_of(key).group(&group.name)?.pending(None, span) {
+                    let PendingEntry { id, consumer, attempts, delivered_ms } = entry;
                     if !budget.admit(group.name.len() + consumer.map_or(0, |name| name.len())) {
                         return Some(Place::Pending { nth, span: id..=Position::MAX });
                     }
@@ -128,8 +127,8 @@ impl Txn<'_> {
                         group: group.name.clone(),
                         id,
                         consumer: consumer.cloned(),
-                        attempts: status.attempts,
-                        delivered_ms: status.delivered_ms,
+                        attempts,
+                        delivered_ms,
                     });
                 }
                 Some(Place::Group { nth: nth + 1 })

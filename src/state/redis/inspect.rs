@@ -42,7 +42,7 @@ impl Txn<'_> {
         Ok(self.stream(key, right)?.0.map(|stream| self.stream_view_of(stream)))
     }
 
-    pub(super) fn stream_view_of(&self, number: Number) -> StreamView<'_> {
+    pub(in crate::state) fn stream_view_of(&self, number: Number) -> StreamView<'_> {
         let sequences = &self.state.store.sequences;
         StreamView {
             facts: self.facts(),

@@ -13,6 +13,7 @@ use std::ops::Range;
 pub use claim::{Claim, Failure, Release};
 pub use group::{GroupRead, Handed};
 pub use inspect::GroupView;
+pub(super) use inspect::PendingEntry;
 pub use keys::Watched;
 pub(super) use keys::Watches;
 pub use list::{Moved, Search};
