@@ -11,10 +11,11 @@ import pytest
 
 from processes import ROOT, environment, run
 
+RUNNABLE = ["README.md", "docs/start.md", "docs/recipes.md", "docs/cli.md", "docs/grpc.md"]
 EXAMPLE = re.compile(r"^```sh\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/start.md", "docs/recipes.md", "docs/cli.md"])
+@pytest.mark.parametrize("page", RUNNABLE)
 def test_shell_examples(page, stowq, real_redis, tmp_path):
     own = {
         "127.0.0.1:7470": stowq.address(),
