@@ -53,6 +53,9 @@ impl Histogram {
 
     /// The least bound that 99% of the values were within, or the greatest there is.
     pub fn p99(&self) -> u64 {
+        if self.count() == 0 {
+            return 0;
+        }
         let enough = self.buckets().find(|(_, within)| within * 100 >= self.count() * 99);
         enough.or(self.buckets().last()).map_or(0, |(bound, _)| bound)
     }

@@ -27,6 +27,8 @@ use crate::model::Result;
 pub const SMALL_BYTES: usize = 16 << 10;
 /// Whoever needs more than this draws on the pools for large ones.
 pub const LARGE_BYTES: usize = 1 << 20;
+/// Calls on connections that have shown no token. They have their own limit, so they crowd out nobody.
+const MAX_PROBES: usize = 256;
 /// How often the first in line looks for clients to cut off.
 const LOOK: Duration = Duration::from_millis(100);
 
@@ -38,6 +40,7 @@ pub(super) struct Memory {
     queued: Arc<Pool>,
     /// Counted in calls, not bytes.
     calls: Arc<Pool>,
+    probes: Arc<Pool>,
 }
 
 impl Memory {
@@ -49,6 +52,7 @@ impl Memory {
             replies: [sixteenths(2), sixteenths(3)],
             queued: sixteenths(2),
             calls: Pool::new(config.max_calls, config.stall),
+            probes: Pool::new(MAX_PROBES, config.stall),
         }
     }
 
@@ -167,6 +171,10 @@ impl Drop for Hold {
 impl Peer {
     /// Counts a call as open.
     pub fn open_call(&self) -> Result<Hold> {
+        if !self.has_authenticated() {
+            let probe = self.gate.memory.probes.try_hold(1);
+            return probe.ok_or_else(|| self.gate.overloaded("too many health checks are open"));
+        }
         self.gate.memory.calls.try_hold(1).ok_or_else(|| {
             let max = self.gate.config.max_calls;
             self.gate

@@ -55,7 +55,7 @@ pub struct TokenFile(Vec<(Digest, Rights)>);
 impl TokenFile {
     pub fn parse(text: &str) -> Result<Self> {
         let mut entries: Vec<(Digest, Rights)> = Vec::new();
-        for (number, line) in (1..).zip(text.lines()) {
+        for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
             let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
             let Some(token) = words.next() else { continue };
             let fault = |what| Reason::InvalidArgument.because(format!("line {number}: {what}"));
@@ -77,6 +77,9 @@ impl TokenFile {
                 )
             })?;
             entries.push((digest, rights));
+        }
+        if entries.is_empty() {
+            tracing::warn!("the tokens file lists no token, so every client is refused");
         }
         Ok(Self(entries))
     }
@@ -153,7 +156,7 @@ mod tests {
 
     #[test]
     fn a_file_is_read_as_people_save_it() {
-        let text = format!("# billing\r\n\r\n  {TOKEN}\tread,consume:a:* produce:b # why");
+        let text = format!("# all\r\n\r\n# billing\r  {TOKEN}\tread,consume:a:* produce:b # why");
         let tokens = Tokens::new(true);
         tokens.replace(TokenFile::parse(&text).unwrap());
         let rights = tokens.find(Some(TOKEN.as_bytes())).unwrap().rights.clone();

@@ -62,6 +62,13 @@ pub struct Subscriber {
 struct Registry {
     routes: Routes,
     subscribers: HashMap<u128, Subscriptions>,
+    /// Of all subscriptions together.
+    bytes: usize,
+}
+
+/// About what a subscription takes in RAM.
+fn subscription_bytes(name: &[u8]) -> usize {
+    name.len() + 320
 }
 
 struct Subscriptions {
@@ -204,7 +211,7 @@ impl PubSub {
                 check_subscriber(rights, name)?;
             }
         }
-        let Registry { routes, subscribers } = &mut *self.registry.write();
+        let Registry { routes, subscribers, bytes } = &mut *self.registry.write();
         let Some(Subscriptions { mailbox, names }) =
             subscribers.get_mut(&id).filter(|found| *found.mailbox.rights == *rights)
         else {
@@ -225,14 +232,22 @@ impl PubSub {
                 )));
             }
         }
+        let more_bytes: usize = add.iter().map(|(_, name)| subscription_bytes(name)).sum();
+        if *bytes + more_bytes > self.limits.all_backlogs_bytes / 2 {
+            return Err(Reason::Overloaded.because(
+                "the memory for subscriptions is used up; use patterns, or raise --max-memory",
+            ));
+        }
         for (scope, name) in remove {
             if names[*scope as usize].remove(*name) {
+                *bytes -= subscription_bytes(name);
                 routes.remove(*scope, name, id);
             }
         }
         for (scope, name) in add {
             let name = Name::new(name);
             if names[*scope as usize].insert(name.clone()) {
+                *bytes += subscription_bytes(&name);
                 routes.add(*scope, name, id, mailbox.clone());
             }
         }
@@ -289,13 +304,16 @@ impl PubSub {
 
 impl Drop for Subscriber {
     fn drop(&mut self) {
-        let Registry { routes, subscribers } = &mut *self.registry.write();
+        let Registry { routes, subscribers, bytes } = &mut *self.registry.write();
         let names = subscribers
             .remove(&self.id)
             .map(|subscriptions| subscriptions.names)
             .unwrap_or_default();
         for (scope, names) in Scope::ALL.into_iter().zip(names) {
-            names.iter().for_each(|name| routes.remove(scope, name, self.id));
+            for name in &names {
+                *bytes -= subscription_bytes(name);
+                routes.remove(scope, name, self.id);
+            }
         }
     }
 }

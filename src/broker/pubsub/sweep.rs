@@ -63,7 +63,7 @@ impl PubSub {
         let mut behind: Vec<_> =
             mailboxes.filter_map(|mailbox| Some((mailbox.weigh(now_ms)?, mailbox))).collect();
         behind.sort_unstable_by_key(|(weight, _)| *weight);
-        let mut own_bytes: usize = behind.iter().map(|((_, own_bytes), _)| own_bytes).sum();
+        let mut own_bytes = registry.bytes + behind.iter().map(|((_, own), _)| own).sum::<usize>();
         while self.totals.held_bytes.load(Relaxed) + own_bytes
             > self.limits.all_backlogs_bytes / 8 * 7
             && let Some((weight, mailbox)) = behind.pop_if(|((bytes, _), _)| *bytes > SPARED_BYTES)
@@ -74,9 +74,10 @@ impl PubSub {
     }
 
     pub fn status(&self) -> Status {
+        let registry = self.registry.read();
         Status {
-            subscribers: self.registry.read().subscribers.len(),
-            held_bytes: self.totals.held_bytes.load(Relaxed),
+            subscribers: registry.subscribers.len(),
+            held_bytes: self.totals.held_bytes.load(Relaxed) + registry.bytes,
             published: self.totals.published.load(Relaxed),
             cut_off: self.totals.cut_off.load(Relaxed),
         }
@@ -88,7 +89,7 @@ mod tests {
     use super::*;
     use crate::{
         broker::pubsub::{Scope, Subscriber},
-        model::{Limits, Rights},
+        model::{Limits, Reason, Rights},
     };
 
     fn subscribe(pubsub: &PubSub, channel: u8) -> Subscriber {
@@ -129,6 +130,18 @@ mod tests {
         pubsub.sweep(59_999);
         assert_eq!(pubsub.status().cut_off, 0);
         pubsub.sweep(60_000);
-        assert_eq!((pubsub.status().cut_off, pubsub.status().held_bytes), (1, 0));
+        assert!(pubsub.status().cut_off == 1 && pubsub.status().held_bytes < 1 << 10);
+    }
+
+    #[test]
+    fn all_subscriptions_together_get_half_of_the_share() {
+        let all_backlogs_bytes = 2 * 10 * super::super::subscription_bytes(&[0]);
+        let pubsub = PubSub::new(Limits { all_backlogs_bytes, ..Limits::default() }, 0);
+        let mut subscribers: Vec<_> = (0..10).map(|channel| subscribe(&pubsub, channel)).collect();
+        let first = subscribers[0].id;
+        let one_more = || pubsub.update(&Rights::All, first, &[(Scope::Pattern, b"*")], &[]);
+        assert_eq!(one_more().unwrap_err().reason, Reason::Overloaded);
+        subscribers.pop();
+        one_more().unwrap();
     }
 }

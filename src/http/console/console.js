@@ -137,7 +137,8 @@ byId("detail").addEventListener("click", async ({ target }) => {
 byId("filter").addEventListener("input", refresh);
 addEventListener("hashchange", refresh);
 
-for (;;) {
+async function poll() {
   if (!document.hidden && byId("login").hidden) await refresh();
-  await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+  setTimeout(poll, REFRESH_MS);
 }
+poll();
