@@ -6,7 +6,7 @@ interop=$PWD/tests/interop
 cache=$interop/.cache
 conda_packages=(redis-server=8.8 grpcurl=1.9 buf=1.66)
 # program:package
-apt_packages=(shellcheck:shellcheck)
+apt_packages=(shellcheck:shellcheck chromium:chromium systemd-analyze:systemd)
 
 # once NAME WANTED COMMAND...: runs COMMAND unless it last succeeded for the same WANTED.
 once() {
@@ -28,6 +28,14 @@ install_python() {
     "$cache/python/bin/pip" install --quiet --disable-pip-version-check -r "$interop/requirements.txt"
 }
 
+# Unpacked, not installed: the package would start a Prometheus server.
+install_promtool() {
+    rm -rf "$cache/prometheus"
+    mkdir "$cache/prometheus"
+    ((EUID)) || apt-get -qq update
+    (cd "$cache/prometheus" && apt-get -qq download prometheus && dpkg-deb --extract ./*.deb .)
+}
+
 install_apt() {
     local pair missing=()
     for pair in "${apt_packages[@]}"; do
@@ -45,6 +53,7 @@ install_apt() {
 mkdir -p "$cache"
 install_apt
 once conda "${conda_packages[*]}" install_conda
+once promtool debian install_promtool
 once python "$(cksum <"$interop/requirements.txt")" install_python
 once node "$(cksum <"$interop/package-lock.json")" npm ci --prefix "$interop" --loglevel error --no-audit --no-fund
-PATH=$cache/python/bin:$cache/conda/bin:$interop/node_modules/.bin:$PATH
+PATH=$cache/python/bin:$cache/conda/bin:$interop/node_modules/.bin:$cache/prometheus/usr/bin:$PATH

@@ -35,7 +35,7 @@ pub struct Broker {
     process: Option<Child>,
     scratch: TempDir,
     pub data_dir: PathBuf,
-    args: Vec<String>,
+    pub args: Vec<String>,
     /// From the ready line, such as `("grpc", 127.0.0.1:40123)`.
     listeners: Vec<(String, SocketAddr)>,
 }
@@ -116,6 +116,11 @@ impl Broker {
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(self.process.as_ref().expect("it is running")), signal)
             .unwrap();
+    }
+
+    /// Of the process.
+    pub fn id(&self) -> u32 {
+        self.process.as_ref().expect("it is running").id()
     }
 
     /// Waits for the process to end.

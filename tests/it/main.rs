@@ -8,3 +8,4 @@ mod crash;
 mod example;
 mod grpc;
 mod harness;
+mod operating;
