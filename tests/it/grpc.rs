@@ -2,7 +2,7 @@
 
 mod bad_input;
 mod calls;
-mod dynamic;
+pub mod dynamic;
 mod exactly_once;
 mod field_reports;
 mod transport;

@@ -118,11 +118,6 @@ impl Broker {
             .unwrap();
     }
 
-    /// Of the process.
-    pub fn id(&self) -> u32 {
-        self.process.as_ref().expect("it is running").id()
-    }
-
     /// Waits for the process to end.
     pub fn wait(&mut self) -> ExitStatus {
         self.process.take().expect("it is running").wait().unwrap()

@@ -11,26 +11,20 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     process::Output,
-    sync::LazyLock,
     time::{Duration, Instant},
 };
 
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
 use rustix::process::Signal;
 use serde_json::Value;
-use stowq::proto::{DESCRIPTORS, StatusRequest, StatusResponse};
-use tonic::{
-    Request, Status, Streaming,
-    codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
+use stowq::proto::{StatusRequest, StatusResponse};
+use tonic::{Request, Status};
+
+use crate::{
+    grpc::dynamic::{API, Replies},
+    harness::{Broker, Client, stowq},
 };
 
-use crate::harness::{Broker, Client, stowq};
-
 const MIB: usize = 1 << 20;
-
-static API: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).unwrap());
 
 /// A token with these grants, which it spells out.
 fn token(grants: &str) -> String {
@@ -87,61 +81,18 @@ fn assert_says<T: std::fmt::Debug>(result: Result<T, impl ToString>, expected: &
     assert!(said.contains(expected), "{said}");
 }
 
-/// Encodes any message, and decodes replies of one type.
-#[derive(Clone)]
-struct Dynamic(MessageDescriptor);
-
-impl Codec for Dynamic {
-    type Encode = DynamicMessage;
-    type Decode = DynamicMessage;
-    type Encoder = Self;
-    type Decoder = Self;
-
-    fn encoder(&mut self) -> Self {
-        self.clone()
-    }
-
-    fn decoder(&mut self) -> Self {
-        self.clone()
-    }
-}
-
-impl Encoder for Dynamic {
-    type Item = DynamicMessage;
-    type Error = Status;
-
-    fn encode(&mut self, item: DynamicMessage, out: &mut EncodeBuf) -> Result<(), Status> {
-        item.encode(out).map_err(|error| Status::from_error(error.into()))
-    }
-}
-
-impl Decoder for Dynamic {
-    type Item = DynamicMessage;
-    type Error = Status;
-
-    fn decode(&mut self, bytes: &mut DecodeBuf) -> Result<Option<DynamicMessage>, Status> {
-        Ok(Some(DynamicMessage::decode(self.0.clone(), bytes).unwrap()))
-    }
-}
-
 /// Begins a call of any kind, such as `ListService/Push`, with one request.
 async fn open(
     client: &Client,
     token: Option<&str>,
     name: &str,
     request: &Value,
-) -> Result<Streaming<DynamicMessage>, Status> {
-    let (service, method) = name.split_once('/').unwrap();
-    let service = API.get_service_by_name(&format!("stowq.v1.{service}")).unwrap();
-    let method = service.methods().find(|found| found.name() == method).unwrap();
-    let mut request = Request::new(DynamicMessage::deserialize(method.input(), request).unwrap());
+) -> Result<Replies, Status> {
+    let mut request = Request::new(futures_util::stream::iter([request.clone()]));
     if let Some(token) = token {
         request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
-    let mut grpc = tonic::client::Grpc::new(client.0.clone());
-    grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
-    let path = format!("/stowq.v1.{name}").parse().unwrap();
-    Ok(grpc.server_streaming(request, path, Dynamic(method.output())).await?.into_inner())
+    client.send(&name.replace("Service/", "/"), request).await
 }
 
 /// The first reply of a call.
@@ -151,8 +102,7 @@ async fn call(
     name: &str,
     request: &Value,
 ) -> Result<Value, Status> {
-    let reply = open(client, token, name, request).await?.message().await?;
-    Ok(serde_json::to_value(reply).unwrap())
+    Ok(open(client, token, name, request).await?.try_next().await?.unwrap_or_default())
 }
 
 /// Sends `route`, such as `GET /metrics`, and gives the status code and the whole response.

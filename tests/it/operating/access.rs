@@ -53,7 +53,7 @@ struct Scene {
     client: Client,
     receipt: Value,
     subscription: Value,
-    _subscriber: Streaming<DynamicMessage>,
+    _subscriber: Replies,
 }
 
 impl Scene {
@@ -68,9 +68,9 @@ impl Scene {
         let subscribe = json!({"channels": ["my.news"]});
         let mut subscriber =
             open(&client, root, "PubSubService/Subscribe", &subscribe).await.unwrap();
-        let confirmed = serde_json::to_value(subscriber.message().await.unwrap()).unwrap();
+        let confirmed = subscriber.next().await;
         let (receipt, subscription) =
-            (received["deliveries"][0]["receipt"].clone(), confirmed["subscriptionId"].clone());
+            (received["deliveries"][0]["receipt"].clone(), confirmed["subscription_id"].clone());
         Self { broker, client, receipt, subscription, _subscriber: subscriber }
     }
 
@@ -237,16 +237,16 @@ async fn one_key_out_of_reach_refuses_the_whole_call_and_a_pattern_shows_no_more
         assert_eq!(failure(call(client, mine, name, &request).await).0, Code::PermissionDenied);
     }
     let keys = call(client, Some(&root), "AdminService/ListKeys", &json!({})).await.unwrap();
-    assert_eq!(keys["keys"], json!([{"key": "my.held", "type": "KEY_TYPE_LIST", "length": "1"}]));
+    assert_eq!(keys["keys"], json!([{"key": "my.held", "type": "KEY_TYPE_LIST", "length": 1}]));
 
     let everything = json!({"patterns": ["*"]});
     let mut heard = open(client, mine, "PubSubService/Subscribe", &everything).await.unwrap();
-    heard.message().await.unwrap();
+    heard.next().await;
     for channel in ["other.news", "my.news"] {
         let publish = json!({"channel": channel, "messages": [{}]});
         call(client, Some(&root), "PubSubService/Publish", &publish).await.unwrap();
     }
-    let heard = serde_json::to_value(heard.message().await.unwrap()).unwrap();
+    let heard = heard.next().await;
     assert_eq!(heard["messages"][0]["channel"], "my.news");
 }
 
@@ -284,27 +284,21 @@ async fn a_reload_ends_what_a_removed_token_began_and_a_bad_file_changes_nothing
     let push = json!({"key": "my.list", "messages": [{}]});
     call(&client, Some(&root), "ListService/Push", &push).await.unwrap();
     for mut replies in doomed {
-        let ended = loop {
-            match replies.message().await {
-                Ok(Some(_)) => {}
-                ended => break ended,
-            }
-        };
-        assert_eq!(failure(ended).0, Code::Unauthenticated);
+        assert_eq!(failure(replies.end().await).0, Code::Unauthenticated);
     }
     assert_eq!(failure(pipeline.message().await).0, Code::Unauthenticated);
     assert_eq!(failure(popper.await.unwrap()).0, Code::Unauthenticated);
-    assert_eq!(keys(&new).await.unwrap()["keys"][0]["length"], "1", "nobody took it");
+    assert_eq!(keys(&new).await.unwrap()["keys"][0]["length"], 1, "nobody took it");
 
     let publish = json!({"channel": "my.news", "messages": [{}]});
     let sent = call(&client, Some(&root), "PubSubService/Publish", &publish).await.unwrap();
-    assert!(sent["receivers"] == "1" && kept.message().await.is_ok());
+    assert!(sent["receivers"] == 1 && kept.try_next().await.is_ok());
     assert!(!broker.log().contains("secret-token"));
 }
 
 #[test]
 fn a_listener_beyond_loopback_needs_both_tls_and_tokens() {
-    for listener in ["--listen", "--http-listen"] {
+    for listener in ["--listen", "--redis-listen", "--http-listen"] {
         for (args, missing) in [
             (&[][..], "give --tokens, --tls-cert and --tls-key, or --insecure"),
             (&["--tokens", "t"], "give --tls-cert and --tls-key, or"),

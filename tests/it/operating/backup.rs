@@ -74,6 +74,7 @@ fn restore(dir: &Path) -> Result<Broker, String> {
 /// The restored broker, having checked that `kept` begins with the first `acked` numbers.
 async fn verify(original: &Broker, name: &str, acked: usize) -> Broker {
     assert!(!original.scratch().join(name).join("index").exists());
+    cli(original, &format!("check {name}")).unwrap();
     let restored = restore(&original.scratch().join(name)).unwrap();
     let range = ListServiceRangeRequest { key: "kept".into(), max: 10_000, ..Default::default() };
     let kept = restored.client().list().range(range).await.unwrap().into_inner().messages;
@@ -134,7 +135,7 @@ async fn an_interrupted_backup_is_no_data_directory() {
 
     let (mut backup, _go_on) = begin_backup(&broker).await;
     backup.kill().await.unwrap();
-    assert!(!copy.exists());
+    assert!(!copy.exists() && cli(&broker, "check copy.partial").is_err());
     assert_says(restore(&partial).map(drop), "manifest");
 
     assert_says(cli(&broker, "backup data"), "exists");

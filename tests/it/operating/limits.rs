@@ -1,6 +1,6 @@
 //! Each limit, from just below and just above, and all of them together under a flood.
 
-use std::sync::Arc;
+use std::{net::SocketAddr, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -8,7 +8,10 @@ use prost::Message as _;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use serde_json::json;
 use stowq::proto::*;
-use tokio::{io::AsyncWriteExt, task::JoinSet};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    task::JoinSet,
+};
 use tonic::{Code, Status, transport::Channel};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -28,7 +31,7 @@ fn push(key: &str, messages: Vec<Message>) -> PushRequest {
 
 /// A figure of `/proc/PID/status`, such as `VmHWM`, the most that was ever resident.
 fn memory(broker: &Broker, figure: &str) -> usize {
-    let status = fs::read_to_string(format!("/proc/{}/status", broker.id())).unwrap();
+    let status = fs::read_to_string(format!("/proc/{}/status", broker.pid())).unwrap();
     let line = status.lines().find(|line| line.starts_with(figure)).unwrap();
     line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
 }
@@ -103,7 +106,10 @@ async fn a_connection_or_a_call_too_many_is_told_so_and_http_still_answers() {
     let refused = keys(&broker.client()).await;
     assert_says(refused.clone(), "--max-connections");
     assert_eq!(failure(refused), (Code::Unavailable, "OVERLOADED".into()));
-    assert!(http(&broker, "GET /metrics", &[], "").1.contains("stowq_connections_refused_total 1"));
+    let mut told = String::new();
+    redis(broker.address("redis"), &[b"PING"]).await.read_to_string(&mut told).await.unwrap();
+    assert!(told.starts_with("-") && told.contains("--max-connections"), "{told}");
+    assert!(http(&broker, "GET /metrics", &[], "").1.contains("stowq_connections_refused_total 2"));
 
     drop((held, second));
     until(async || keys(&broker.client()).await.is_ok()).await;
@@ -114,14 +120,15 @@ async fn only_a_connection_that_never_authenticates_is_closed() {
     let broker = with_tokens(&["admin:*"], &["--auth-timeout", "1s"]);
     let (client, root, news) = (broker.client(), token("admin:*"), json!({"channels": ["news"]}));
     let mut known = open(&client, Some(&root), "PubSubService/Subscribe", &news).await.unwrap();
-    for mut silent in ["grpc", "http"].map(|name| TcpStream::connect(broker.address(name)).unwrap())
+    for mut silent in
+        ["grpc", "redis", "http"].map(|name| TcpStream::connect(broker.address(name)).unwrap())
     {
         silent.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
         silent.read_to_end(&mut Vec::new()).unwrap();
     }
     let publish = json!({"channel": "news", "messages": [{}]});
     let sent = call(&client, Some(&root), "PubSubService/Publish", &publish).await.unwrap();
-    assert!(sent["receivers"] == "1" && known.message().await.is_ok());
+    assert!(sent["receivers"] == 1 && known.try_next().await.is_ok());
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -161,7 +168,7 @@ async fn idle(broker: &Broker) -> tokio::net::TcpStream {
 #[tokio::test(flavor = "multi_thread")]
 async fn running_out_of_file_descriptors_refuses_connections_and_harms_nothing_else() {
     let mut broker = Broker::start_with(&["--segment-size", "64KiB"]);
-    let (client, pid) = (broker.client(), Pid::from_raw(broker.id() as i32));
+    let (client, pid) = (broker.client(), Pid::from_raw(broker.pid() as i32));
     status(&client).await;
     prlimit(pid, Resource::Nofile, Rlimit { current: Some(400), maximum: Some(400) }).unwrap();
     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -178,6 +185,17 @@ async fn running_out_of_file_descriptors_refuses_connections_and_harms_nothing_e
     assert_eq!(http(&broker, "GET /readyz", &[], "").0, 200);
     assert!(!broker.log().contains("Too many open files"), "{}", broker.log());
     broker.stop();
+}
+
+/// Sends a Redis command, and reads nothing.
+async fn redis(broker: SocketAddr, words: &[&[u8]]) -> tokio::net::TcpStream {
+    let mut stream = tokio::net::TcpStream::connect(broker).await.unwrap();
+    let mut command = format!("*{}\r\n", words.len()).into_bytes();
+    for word in words {
+        command.extend([format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat());
+    }
+    let _ = stream.write_all(&command).await;
+    stream
 }
 
 /// Makes `count` calls that are never read, ten to a connection.
@@ -226,9 +244,15 @@ async fn a_flood_stays_within_the_budget_and_a_polite_client_is_served() {
     let producers: Vec<_> = (0..PRODUCERS).map(|_| broker.client()).collect();
     join_all(producers.iter().map(status)).await;
     let connections = async || status(&polite).await.clients.unwrap().connections;
-    let mut crowd = Vec::new();
-    for _ in connections().await..10_000 {
-        crowd.push(idle(&broker).await);
+    let (mut crowd, port) = (Vec::new(), broker.address("redis"));
+    for n in connections().await..10_000 {
+        let channel = (n as usize % PRODUCERS).to_string();
+        crowd.push(match n {
+            ..500 => redis(port, &[b"SUBSCRIBE", channel.as_bytes()]).await,
+            500..700 => redis(port, &[b"XREAD", b"BLOCK", b"0", b"STREAMS", b"orders", b"0"]).await,
+            700..5_000 => redis(port, &[b"PING"]).await,
+            _ => idle(&broker).await,
+        });
     }
     until(async || connections().await == 10_000).await;
     let one_more = call(&broker.client(), None, "AdminService/Status", &json!({})).await;
@@ -252,6 +276,16 @@ async fn a_flood_stays_within_the_budget_and_a_polite_client_is_served() {
                 }
                 let _ = list.push(push).await;
             }
+        });
+    }
+    for mut producer in crowd.drain(1_000..1_000 + PRODUCERS) {
+        let command =
+            [b"*3\r\n$7\r\nPUBLISH\r\n$1\r\n0\r\n$3145728\r\n", &vec![0; 3 * MIB][..], b"\r\n"];
+        let command = command.concat();
+        flood.spawn(async move {
+            // It may be refused, and closed, at any point.
+            let _ = producer.write_all(&command).await;
+            let _ = producer.read_exact(&mut [0; "+PONG\r\n:".len()]).await;
         });
     }
     let mut served = 0;

@@ -48,7 +48,7 @@ fn secure(broker: &mut Broker) -> Authority {
 }
 
 #[test]
-fn the_command_line_and_http_are_served_with_tls_and_a_token() {
+fn every_listener_serves_with_tls_and_a_token() {
     let mut broker = with_tokens(&["admin:*"], &[]);
     let (authority, root) = (secure(&mut broker), token("admin:*"));
     fs::write(broker.scratch().join("token"), format!("\u{feff}{root}\r\n")).unwrap();
@@ -66,9 +66,17 @@ fn the_command_line_and_http_are_served_with_tls_and_a_token() {
     let config =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let config = config.unwrap().with_root_certificates(roots).with_no_client_auth();
-    let address = broker.address("http");
-    let connection = ClientConnection::new(config.into(), address.ip().into()).unwrap();
-    let stream = StreamOwned::new(connection, TcpStream::connect(address).unwrap());
+    let config = Arc::new(config);
+    let connect = |listener| {
+        let address = broker.address(listener);
+        let connection = ClientConnection::new(config.clone(), address.ip().into()).unwrap();
+        StreamOwned::new(connection, TcpStream::connect(address).unwrap())
+    };
+    let (mut redis, mut replies) = (connect("redis"), [0; 9]);
+    write!(redis, "AUTH {root}\r\nLLEN jobs\r\n").unwrap();
+    redis.read_exact(&mut replies).unwrap();
+    assert_eq!(&replies, b"+OK\r\n:0\r\n");
+    let stream = connect("http");
     let bearer = format!("Authorization: Bearer {root}");
     assert!(http_over(stream, "GET /metrics", &[&bearer], "").1.contains("stowq_produced_total 1"));
 }
