@@ -127,9 +127,8 @@ impl Txn<'_> {
 
     pub(super) fn delete_all(&mut self, owner: Number) {
         if !self.state.sessions.is_empty() {
-            let consumers: Vec<_> =
-                self.facts().consumers(owner).map(|consumer| consumer.name.clone()).collect();
-            consumers.into_iter().for_each(|name| self.touch(Topic::Window(name)));
+            let holders: Vec<_> = self.facts().table(owner).holders().collect();
+            holders.into_iter().for_each(|holder| self.touch(Topic::Consumer(holder)));
         }
         self.emit(Effect::DeleteAll(owner));
     }

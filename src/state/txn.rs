@@ -23,8 +23,10 @@ const EFFECT_BYTES: usize = 96;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Topic {
     Key(Name),
-    /// What the consumer of this name holds.
-    Window(Name),
+    /// What a consumer holds.
+    Consumer(Number),
+    /// What a session overran, and whether its consumer was deleted.
+    Session(Number),
 }
 
 /// What a waiter lacks. When one still lacks it, so does every later waiter with the same need,
@@ -67,7 +69,6 @@ pub struct Txn<'a> {
     touched: Vec<Topic>,
     /// Spares a run of effects on one key from looking its name up for each.
     last_touched: Number,
-    pub(super) last_window: Number,
     /// The touched streams that have a retention.
     pub(super) retained: Vec<Number>,
 }
@@ -91,7 +92,6 @@ impl<'a> Txn<'a> {
             woken: false,
             touched: Vec::new(),
             last_touched: 0,
-            last_window: 0,
             retained: Vec::new(),
         }
     }
@@ -113,7 +113,7 @@ impl<'a> Txn<'a> {
     pub fn commit(&mut self, touched: &mut Vec<Topic>) {
         self.apply_retentions();
         self.journal.end_transaction(self.now_ms);
-        (self.last_touched, self.last_window) = (0, 0);
+        self.last_touched = 0;
         self.state.watches.note_changes(&self.touched);
         touched.append(&mut self.touched);
     }
@@ -185,8 +185,16 @@ impl<'a> Txn<'a> {
         }
     }
 
+    /// Asks to be run again whenever `topic` changes.
+    pub(super) fn want_news_of(&mut self, topic: Topic) {
+        if let Some(wants) = &mut self.wants {
+            wants.push(Want { topic, need: Need::Own, at_ms: None });
+        }
+    }
+
     pub(super) fn touch(&mut self, topic: Topic) {
-        if self.touched.last() != Some(&topic) {
+        // A run of settled rows alternates between their key and their consumer.
+        if !self.touched.iter().rev().take(2).any(|recent| *recent == topic) {
             self.touched.push(topic);
         }
     }

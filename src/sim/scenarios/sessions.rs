@@ -1,5 +1,10 @@
 //! What an open `Consume` stream adds: a window, and leases that stay alive.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
 use super::*;
 
 #[test]
@@ -101,5 +106,24 @@ fn deleting_a_consumer_ends_its_sessions_before_they_can_take_anything_back() {
         s.ok(|txn| txn.delete_consumer(&s.source, b"w"));
         assert_eq!(reason(s.poll(&mut ended).unwrap()), Reason::ConsumerDeleted);
         assert_eq!(shown(&s.receive_as(&s.consume("w", 9), 9)), "a#1");
+    });
+}
+
+/// Otherwise a message sent to each of n sources would cost n * n.
+#[test]
+fn work_on_one_source_runs_no_waiter_of_another() {
+    on_every_source(|s| {
+        let runs = Arc::new(AtomicUsize::new(0));
+        let sources = vec![s.open_source(b"other")];
+        let other = Receiver { sources, ..s.receiver("same name") };
+        let window = Window { messages: 1, bytes: u64::MAX };
+        let (other, counter) = (s.open_session(other, window), runs.clone());
+        s.produce("a");
+        let _idle = s.wait(move |txn| {
+            counter.fetch_add(1, Relaxed);
+            txn.receive(&other, up_to(1))
+        });
+        s.ack(&s.receive_as(&s.consume("same name", 1), 1));
+        assert_eq!(runs.load(Relaxed), 1);
     });
 }

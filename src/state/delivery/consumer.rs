@@ -4,7 +4,7 @@ use super::{Nack, Origin, rows::newest_first};
 use crate::{
     model::{Name, Result, Right, Source},
     state::{
-        Effect, Number, Topic, Txn,
+        Effect, Number, Txn,
         fact::{Consumer, Fact, FactId},
     },
     storage::Reserve,
@@ -71,8 +71,7 @@ impl Txn<'_> {
         let mut rows =
             origin.as_ref().map(|origin| self.rows_held_by(origin, name)).unwrap_or_default();
         self.claim(Reserve::Consumer, rows.len(), 0)?;
-        self.state.sessions.end(source, name);
-        self.touch(Topic::Window(Name::new(name)));
+        self.end_sessions(source, name);
         let Some(origin) = origin else { return Ok(0) };
         newest_first(&mut rows);
         rows.iter().for_each(|row| self.give_back(&origin, row, Nack::Release, ""));

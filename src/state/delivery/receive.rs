@@ -79,7 +79,7 @@ impl Txn<'_> {
         let origins = receiver.sources.iter().map(|source| self.origin(source, Right::Consume));
         let origins = origins.collect::<Result<Vec<_>>>()?;
         let Some(budget) = self.within_window(receiver, &origins, budget)? else {
-            self.want_window(receiver);
+            self.want_window(receiver, &origins);
             return Ok(Received::default());
         };
 
@@ -97,7 +97,7 @@ impl Txn<'_> {
             let at_ms = origin.and_then(|origin| self.next_due_ms(origin.key));
             self.want(&source.key, Need::Delivery(source.group.clone()), at_ms);
         }
-        self.want_window(receiver);
+        self.want_session(receiver);
         Ok(Received::default())
     }
 

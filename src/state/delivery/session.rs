@@ -1,12 +1,14 @@
 //! Sessions: what an open `Consume` stream adds to receiving. They end with the process.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 
 use super::{Origin, Receipt, Receiver};
 use crate::{
     model::{Budget, Limits, Name, Position, Reason, Result, Right, Source},
     state::{
-        Need, Number, Topic, Txn, Want,
+        Number, Topic, Txn,
         fact::{Phase, Row},
     },
     storage::Reserve,
@@ -31,6 +33,7 @@ struct Session {
 #[derive(Default)]
 pub(in crate::state) struct Sessions {
     open: HashMap<Number, Session>,
+    by_consumer: BTreeSet<(Name, Number)>,
     /// Deliveries that outran `max_lease`, with their sessions and sizes. Others may now have those
     /// messages, but they fill the window of a consumer that is stuck until it answers for them.
     overruns: HashMap<Receipt, (Number, u32)>,
@@ -43,14 +46,6 @@ impl Sessions {
 
     pub fn is_open(&self, session: Number) -> bool {
         self.open.contains_key(&session)
-    }
-
-    /// Makes the next receive of each of the consumer's sessions on `source` fail.
-    pub fn end(&mut self, source: &Source, consumer: &[u8]) {
-        let sessions = self.open.values_mut();
-        let sessions = sessions
-            .filter(|session| *session.consumer == *consumer && session.sources.contains(source));
-        sessions.for_each(|session| session.deleted = true);
     }
 }
 
@@ -65,11 +60,24 @@ impl Txn<'_> {
         self.claim(Reserve::Consumer, 0, 0)?;
         let number = self.draw(1);
         let (sources, consumer) = (receiver.sources.clone(), receiver.consumer.clone());
-        self.state
-            .sessions
-            .open
-            .insert(number, Session { sources, consumer, window, overrun: (0, 0), deleted: false });
+        let sessions = &mut self.state.sessions;
+        sessions.by_consumer.insert((consumer.clone(), number));
+        let session = Session { sources, consumer, window, overrun: (0, 0), deleted: false };
+        sessions.open.insert(number, session);
         Ok(number)
+    }
+
+    /// Makes the next receive of each of the consumer's sessions on `source` fail.
+    pub(super) fn end_sessions(&mut self, source: &Source, consumer: &[u8]) {
+        let named = (Name::new(consumer), 0)..=(Name::new(consumer), Number::MAX);
+        let numbers = self.state.sessions.by_consumer.range(named).map(|(_, number)| *number);
+        for number in numbers.collect::<Vec<_>>() {
+            let session = self.state.sessions.open.get_mut(&number).expect("it is open");
+            if session.sources.contains(source) {
+                session.deleted = true;
+                self.touch(Topic::Session(number));
+            }
+        }
     }
 
     /// Stops keeping the session's leases alive. Each lasts its full length from now.
@@ -92,6 +100,7 @@ impl Txn<'_> {
             }
         }
         let sessions = &mut self.state.sessions;
+        sessions.by_consumer.remove(&(consumer, number));
         if sessions.open.remove(&number).is_some_and(|session| session.overrun.0 > 0) {
             sessions.overruns.retain(|_, (session, _)| *session != number);
         }
@@ -132,26 +141,26 @@ impl Txn<'_> {
         Ok(has_room.then(|| budget.at_most(window.messages - messages, window.bytes - bytes)))
     }
 
-    /// A waiting session must hear when its window opens, and when its consumer is deleted.
-    pub(super) fn want_window(&mut self, receiver: &Receiver) {
-        if let (Some(wants), Some(_)) = (&mut self.wants, receiver.session) {
-            wants.push(Want {
-                topic: Topic::Window(receiver.consumer.clone()),
-                need: Need::Own,
-                at_ms: None,
-            });
+    /// A session whose window is full waits for its consumer to let go of something.
+    pub(super) fn want_window(&mut self, receiver: &Receiver, origins: &[Option<Origin>]) {
+        for origin in origins.iter().flatten() {
+            if let Some(consumer) = self.facts().consumer(origin.table, &receiver.consumer) {
+                self.want_news_of(Topic::Consumer(consumer.number));
+            }
+        }
+        self.want_session(receiver);
+    }
+
+    pub(super) fn want_session(&mut self, receiver: &Receiver) {
+        if let Some(session) = receiver.session {
+            self.want_news_of(Topic::Session(session));
         }
     }
 
     /// Wakes the sessions of the consumer that holds `row`, which is about to change.
     pub(super) fn open_window(&mut self, row: &Row) {
-        let consumer = row.status.consumer;
-        if consumer != self.last_window
-            && !self.state.sessions.is_empty()
-            && let Some(name) = self.facts().consumer_name(consumer)
-        {
-            self.touch(Topic::Window(name.clone()));
-            self.last_window = consumer;
+        if !self.state.sessions.is_empty() {
+            self.touch(Topic::Consumer(row.status.consumer));
         }
     }
 
@@ -170,8 +179,7 @@ impl Txn<'_> {
             && let Some(session) = sessions.open.get_mut(&number)
         {
             session.overrun = (session.overrun.0 - 1, session.overrun.1 - u64::from(size));
-            let consumer = session.consumer.clone();
-            self.touch(Topic::Window(consumer));
+            self.touch(Topic::Session(number));
         }
     }
 }
