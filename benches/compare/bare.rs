@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use futures_util::TryStreamExt;
 use parking_lot::{Condvar, Mutex};
-use stowq::{cli::bench::body, proto::*};
+use stowq::{cli::bench::Content, proto::*};
 use tokio::sync::oneshot;
 use tonic::{
     Request, Response, Status, Streaming,
@@ -41,7 +41,7 @@ impl Log {
         let (waiter, synced) = oneshot::channel();
         {
             let mut frame = self.open.lock();
-            for body in request.messages.iter().map(body) {
+            for body in request.messages.iter().map(Content::body) {
                 frame.bytes.extend_from_slice(&crc32fast::hash(body).to_le_bytes());
                 frame.bytes.extend_from_slice(body);
             }

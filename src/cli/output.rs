@@ -16,9 +16,12 @@ use prost_reflect::{
     DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, ReflectMessage, Value,
 };
 
-use crate::proto::{
-    self, Message, field, message,
-    reflect::{JSON_STYLE, POOL},
+use crate::{
+    model::Content,
+    proto::{
+        self, Message,
+        reflect::{JSON_STYLE, POOL},
+    },
 };
 
 #[derive(clap::Args)]
@@ -145,7 +148,7 @@ impl Output {
         if self.is_json() {
             return self.json(record);
         }
-        let body = record.message().map_or(&[][..], body);
+        let body = record.message().map_or(&[][..], Content::body);
         if !self.terminal {
             self.buffer.extend_from_slice(body);
             self.buffer.extend((!self.options.raw).then_some(b'\n'));
@@ -153,14 +156,8 @@ impl Output {
         }
         let mut cells: Vec<_> = record.label().iter().map(|cell| self.text(cell)).collect();
         cells.push(escape(body));
-        for field in record.message().iter().flat_map(|message| &message.fields) {
-            let value = match &field.value {
-                Some(field::Value::Data(data)) => escape(data),
-                Some(field::Value::Text(text)) => self.text(text),
-                None => String::new(),
-            };
-            cells.push(format!("{}={value}", self.text(&field.name)));
-        }
+        let fields = record.message().into_iter().flat_map(Content::fields);
+        cells.extend(fields.map(|(name, value)| format!("{}={}", escape(name), escape(value))));
         Ok(writeln!(self.buffer, "{}", cells.join("  "))?)
     }
 
@@ -299,14 +296,6 @@ pub fn escape(bytes: &[u8]) -> String {
         let _ = write!(text, "{}", chunk.invalid().escape_ascii());
     }
     text
-}
-
-pub fn body(message: &Message) -> &[u8] {
-    match &message.body {
-        Some(message::Body::Data(data)) => data,
-        Some(message::Body::Text(text)) => text.as_bytes(),
-        None => &[],
-    }
 }
 
 pub fn descriptor<R: Name>() -> MessageDescriptor {

@@ -22,9 +22,12 @@ use super::{
     args::Receiver,
     client::{Client, MAX_BATCH},
     feed::{Feed, Stop, persist},
-    output::{self, note},
+    output::note,
 };
-use crate::proto::{AckRequest, Delivery, ExtendRequest, NackRequest, Source};
+use crate::{
+    model::Content,
+    proto::{AckRequest, Delivery, ExtendRequest, NackRequest, Source},
+};
 
 /// The most of a reason that the broker keeps.
 const REASON_BYTES: usize = 1024;
@@ -185,7 +188,7 @@ impl Worker {
         let stderr = child.stderr.take().expect("piped");
         let write = async move {
             // A command need not read its input.
-            let _ = stdin.write_all(delivery.message.as_ref().map_or(&[], output::body)).await;
+            let _ = stdin.write_all(delivery.message.as_ref().map_or(&[], Content::body)).await;
         };
         let mut tail = Vec::new();
         let status = {

@@ -119,8 +119,7 @@ impl Txn<'_> {
         for (which, key) in keys.iter().enumerate() {
             let Some(list) = self.awaited_key(key.as_ref(), Kind::List)? else { continue };
             let end = end.unwrap_or_else(|| self.in_end(list).other());
-            let admit = |entry: &super::Entry| budget.admit(entry.payload.len as usize);
-            let taken = self.sequences().take_while(Messages(list), Position::ALL, end, admit);
+            let (taken, _) = self.entries(list, Position::ALL, end, &mut budget);
             let Some(last) = taken.last() else { continue };
             self.claim(Reserve::Consumer, 0, 0)?;
             self.cut_list(list, from_end(end, last.position));
@@ -154,19 +153,14 @@ impl Txn<'_> {
         offset: u64,
         mut budget: Budget,
     ) -> Result<Vec<Location>> {
-        let mut payloads = Vec::new();
         let Some(list) = self.key_number(key, Right::Read, Kind::List)? else {
-            return Ok(payloads);
+            return Ok(Vec::new());
         };
         let from = from.unwrap_or_else(|| self.in_end(list).other());
-        if let Some(first) = self.sequences().nth(Messages(list), from, offset) {
-            self.sequences().scan(Messages(list), from_end(from.other(), first), from, |entry| {
-                let admitted = budget.admit(entry.payload.len as usize);
-                payloads.extend(admitted.then_some(entry.payload));
-                admitted
-            });
-        }
-        Ok(payloads)
+        let first = self.sequences().nth(Messages(list), from, offset);
+        let span = first.map_or(Position::NONE, |first| from_end(from.other(), first));
+        let (entries, _) = self.entries(list, span, from, &mut budget);
+        Ok(entries.iter().map(|entry| entry.payload).collect())
     }
 }
 

@@ -134,15 +134,16 @@ impl Txn<'_> {
             .map_or_else(Default::default, |stream| self.entries(stream, span, from, &mut budget)))
     }
 
-    fn entries(
+    /// Of a stream or a list, for as long as `budget` lasts. Also says whether more follow.
+    pub(super) fn entries(
         &mut self,
-        stream: Number,
+        key: Number,
         span: Span,
         from: End,
         budget: &mut Budget,
     ) -> (Vec<Entry>, bool) {
         let mut more = false;
-        let entries = self.sequences().take_while(Messages(stream), span, from, |entry| {
+        let entries = self.sequences().take_while(Messages(key), span, from, |entry| {
             more = !budget.admit(entry.payload.len as usize);
             !more
         });

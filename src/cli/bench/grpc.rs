@@ -7,12 +7,13 @@ use tokio::sync::mpsc;
 use tonic::Streaming;
 
 use super::{
-    Client, body,
+    Client,
     driver::{Driver, GROUP, Kind, Place, Sink, WAIT, random_due_ms},
     subscription::Subscription,
 };
 use crate::{
     cli::client::{MAX_BATCH, next_page},
+    model::Content,
     proto::{operation::Request, operation_result::Response, *},
 };
 
@@ -128,7 +129,7 @@ impl Driver for Grpc {
 
     async fn take(&mut self, from: &Place, max: usize, wait: bool, sink: Sink<'_>) -> Result<()> {
         let (key, max) = (from.key.clone(), max as u32);
-        let mut show = |message: Option<&Message>| sink(message.map_or(&[], body));
+        let mut show = |message: Option<&Message>| sink(message.map_or(&[], Content::body));
         match from.kind {
             Kind::List => {
                 let request = PopRequest { keys: vec![key], max, ..Default::default() };

@@ -19,11 +19,9 @@ use self::{
     driver::{Kind, Place, Target},
     workload::{Load, Outcome, Until},
 };
+pub use super::client::{Client, Options, explain};
 use super::{args, client::MAX_BATCH, feed::Stop, output::Output};
-pub use super::{
-    client::{Client, Options, explain},
-    output::body,
-};
+pub use crate::model::Content;
 
 #[derive(clap::Args)]
 #[command(after_help = "It writes to a key of its own, checks what arrives, and deletes that key.")]
