@@ -120,7 +120,7 @@ impl Waiters {
     pub fn wake_those_behind(&mut self, id: WaiterId) {
         let wants = self.waiters.get(&id).into_iter().flat_map(|waiter| &waiter.wants);
         let topics: Vec<_> =
-            wants.filter(|want| want.need != Need::Own).map(|want| want.topic.clone()).collect();
+            wants.filter(|want| want.need == Need::Room).map(|want| want.topic.clone()).collect();
         topics.into_iter().for_each(|topic| self.wake(topic));
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Effect, State,
+    delivery::Origin,
     effect::{Holder, SequenceId},
     fact::{Fact, Key, Kind, Number, Shape},
     store::{Facts, Sequences},
@@ -22,7 +23,10 @@ const EFFECT_BYTES: usize = 96;
 /// Something whose change may let a waiter go on.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Topic {
+    /// A key and its messages, but not what its groups do with them.
     Key(Name),
+    /// A group's cursor and rows.
+    Group(Number),
     /// What a consumer holds.
     Consumer(Number),
     /// What a session overran, and whether its consumer was deleted.
@@ -185,6 +189,14 @@ impl<'a> Txn<'a> {
         }
     }
 
+    /// Like `want`, for what can come to a source that may be a group.
+    pub(super) fn want_from(&mut self, origin: &Origin, need: Need, at_ms: Option<u64>) {
+        if let Some(wants) = self.wants.as_mut().filter(|_| origin.kind == Kind::Stream) {
+            wants.push(Want { topic: Topic::Group(origin.table), need: need.clone(), at_ms: None });
+        }
+        self.want(&origin.source.key, need, at_ms);
+    }
+
     /// Asks to be run again whenever `topic` changes.
     pub(super) fn want_news_of(&mut self, topic: Topic) {
         if let Some(wants) = &mut self.wants {
@@ -211,7 +223,8 @@ impl<'a> Txn<'a> {
                 self.retained.push(key.number);
             }
             self.last_touched = owner;
-            self.touch(Topic::Key(key.name.clone()));
+            let is_group = owner != key.number;
+            self.touch(if is_group { Topic::Group(owner) } else { Topic::Key(key.name.clone()) });
         }
         self.record(effect, payloads);
     }

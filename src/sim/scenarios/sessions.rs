@@ -113,17 +113,25 @@ fn deleting_a_consumer_ends_its_sessions_before_they_can_take_anything_back() {
 #[test]
 fn work_on_one_source_runs_no_waiter_of_another() {
     on_every_source(|s| {
-        let runs = Arc::new(AtomicUsize::new(0));
-        let sources = vec![s.open_source(b"other")];
-        let other = Receiver { sources, ..s.receiver("same name") };
-        let window = Window { messages: 1, bytes: u64::MAX };
-        let (other, counter) = (s.open_session(other, window), runs.clone());
         s.produce("a");
+        // For a stream, the other source is another group of the same one.
+        let other = match s.kind {
+            Kind::Stream => s.ok(|txn| {
+                txn.create_group(KEY, b"other", After::End, None)
+                    .map(|()| Source::group(KEY, "other"))
+            }),
+            _ => Source::key("other"),
+        };
+        let other = Receiver { sources: vec![other], ..s.receiver("same name") };
+        let other = s.open_session(other, Window { messages: 1, bytes: u64::MAX });
+        let runs = Arc::new(AtomicUsize::new(0));
+        let counter = runs.clone();
         let _idle = s.wait(move |txn| {
             counter.fetch_add(1, Relaxed);
             txn.receive(&other, up_to(1))
         });
         s.ack(&s.receive_as(&s.consume("same name", 1), 1));
+        s.give_up(s.await_delivery(&s.receiver("same name"), 1)).unwrap();
         assert_eq!(runs.load(Relaxed), 1);
     });
 }

@@ -94,8 +94,11 @@ impl Txn<'_> {
             }
         }
         for (source, origin) in receiver.sources.iter().zip(origins) {
-            let at_ms = origin.and_then(|origin| self.next_due_ms(origin.key));
-            self.want(&source.key, Need::Delivery(source.group.clone()), at_ms);
+            let need = Need::Delivery(source.group.clone());
+            match origin {
+                Some(origin) => self.want_from(&origin, need, self.next_due_ms(origin.key)),
+                None => self.want(&source.key, need, None),
+            }
         }
         self.want_session(receiver);
         Ok(Received::default())

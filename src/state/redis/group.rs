@@ -146,13 +146,13 @@ impl Txn<'_> {
 
     fn want_entries(&mut self, origin: &Origin, read: &GroupRead) {
         let Some(idle_ms) = read.claim_idle_ms else {
-            return self.want(&origin.source.key, Need::Unread(read.group.clone()), None);
+            return self.want_from(origin, Need::Unread(read.group.clone()), None);
         };
         let rows = self.facts().rows_by_age(origin.table);
         let mut times_ms = rows.map(|row| row.status.delivered_ms.saturating_add(idle_ms));
         let at_ms = times_ms.find(|at_ms| *at_ms > self.now_ms);
         drop(times_ms);
-        self.want(&origin.source.key, Need::Own, at_ms);
+        self.want_from(origin, Need::Own, at_ms);
     }
 
     fn read_held(
