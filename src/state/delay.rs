@@ -17,9 +17,6 @@ use crate::{
     storage::Reserve,
 };
 
-/// More would push each other out of the processor's cache.
-const PREFETCHED_MEMBERS: usize = 1_000;
-
 #[derive(Clone, Copy, Debug)]
 pub enum Due {
     AfterMs(u64),
@@ -91,8 +88,7 @@ impl Txn<'_> {
                 || self.generate_id(set, &mut numbers, items.len() - done),
                 str::to_owned,
             );
-            let name =
-                Name::new(self.facts().set(set).map_or(id.as_bytes(), |set| set.member_named(&id)));
+            let name = Name::new(self.facts().member_named(set, &id));
             let exists = item.id.is_some() && self.facts().member(set, &name).is_some();
             let score = self.due_ms(item.due) as f64;
             let member = |name| Holder::Fact(Fact::Member(Member { key: set, name, score }));
@@ -138,7 +134,7 @@ impl Txn<'_> {
     }
 
     fn member_with_id(&self, set: Number, id: &str) -> Option<&Member> {
-        self.facts().member(set, self.facts().set(set)?.member_named(id))
+        self.facts().member(set, self.facts().member_named(set, id))
     }
 
     /// The clock is read in whole milliseconds, so a delay gets one more: it must never be short.
@@ -217,8 +213,9 @@ impl Txn<'_> {
             return Ok(Default::default());
         };
         let Some(set) = self.facts().set(number) else { return Ok(Default::default()) };
-        let resume = after
-            .map_or(0, |(score, id)| set.rank_of(score, &[set.member_named(id), &[0]].concat()));
+        let resume = after.map_or(0, |(score, id)| {
+            set.rank_of(score, &[self.facts().member_named(number, id), &[0]].concat())
+        });
         let ranks = set.rank_of_score(from, false).max(resume)..set.rank_of_score(to, true);
         let page = self.delayed(number, ranks.clone(), &mut budget);
         let more = page.len() < ranks.len();
@@ -232,8 +229,8 @@ impl Txn<'_> {
         ranks: Range<usize>,
         budget: &mut Budget,
     ) -> Vec<Delayed> {
-        let likely = ranks.len().min(budget.messages).min(PREFETCHED_MEMBERS);
-        self.facts().prefetch_members(set, ranks.start..ranks.start + likely);
+        self.facts()
+            .prefetch_members(set, ranks.start..ranks.start + ranks.len().min(budget.messages));
         self.facts()
             .members(set, ranks)
             .take_while(|(member, payload)| budget.admit(Delayed::reply_bytes(member, *payload)))

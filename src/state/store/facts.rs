@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    SortedSet, Table,
+    SortedSet, Table, id_of,
     slab::{Homed, Slab, Slot},
     table::age,
 };
@@ -21,6 +21,8 @@ use crate::{
     state::fact::{Consumer, Fact, FactId, Group, Key, Member, Number, Phase, Reply, Row},
 };
 
+/// More members than this would push each other out of the processor's cache.
+const PREFETCHED: Range<usize> = 2..2_000;
 /// About what a remembered reply takes in RAM, beside its bytes.
 const REPLY_OVERHEAD_BYTES: usize = 240;
 
@@ -331,6 +333,14 @@ impl Facts {
         self.set(key)?.find(name, |slot| *fact!(self, slot, Member).name == *name)
     }
 
+    /// The inverse of [`id_of`].
+    pub fn member_named<'a>(&'a self, key: Number, id: &'a str) -> &'a [u8] {
+        let name = |slot| &*fact!(self, slot, Member).name;
+        let digested =
+            self.set(key).and_then(|set| set.find_digest(id, |slot| id_of(name(slot)) == id));
+        digested.map_or(id.as_bytes(), name)
+    }
+
     pub fn member(&self, key: Number, name: &[u8]) -> Option<&Member> {
         Some(fact!(self, self.member_slot(key, name)?, Member))
     }
@@ -347,7 +357,7 @@ impl Facts {
     /// Draws members that are about to be taken into the processor's cache. They lie scattered, and
     /// in a loop that does nothing else the waits for memory overlap.
     pub fn prefetch_members(&self, key: Number, ranks: Range<usize>) {
-        let Some(set) = self.set(key).filter(|_| ranks.len() > 1) else { return };
+        let Some(set) = self.set(key).filter(|_| PREFETCHED.contains(&ranks.len())) else { return };
         for stored in set.slots(ranks.clone()).map(|slot| &self.slab[slot]) {
             black_box((stored.home, stored.fact.log_bytes()));
         }

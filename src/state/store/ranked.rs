@@ -1,4 +1,4 @@
-//! An ordered set that also finds items by rank: a B-tree whose nodes count their items.
+//! An ordered map that also finds items by rank: a B-tree whose nodes count their items.
 
 use std::{ops::Range, slice};
 
@@ -6,31 +6,31 @@ const MAX_ITEMS: usize = 64;
 const MAX_CHILDREN: usize = 32;
 
 /// Emptied nodes are dropped, and sparse ones left as they are: a queue drains in order.
-pub enum Ranked<T> {
-    Leaf(Vec<T>),
-    Inner(Vec<Child<T>>),
+pub enum Ranked<K, V> {
+    Leaf(Vec<(K, V)>),
+    Inner(Vec<Child<K, V>>),
 }
 
-pub struct Child<T> {
-    /// Above every item of the children before it, and not above any of its own.
+pub struct Child<K, V> {
+    /// Above every key of the children before it, and not above any of its own.
     /// The first child's means nothing.
-    low: T,
+    low: K,
     len: usize,
-    node: Ranked<T>,
+    node: Ranked<K, V>,
 }
 
-impl<T> Default for Ranked<T> {
+impl<K, V> Default for Ranked<K, V> {
     fn default() -> Self {
         Self::Leaf(Vec::new())
     }
 }
 
 /// The child in which `is_before` stops holding.
-fn child_at<T>(children: &[Child<T>], is_before: impl Fn(&T) -> bool) -> usize {
+fn child_at<K, V>(children: &[Child<K, V>], is_before: impl Fn(&K) -> bool) -> usize {
     children[1..].partition_point(|child| is_before(&child.low))
 }
 
-impl<T: Ord + Clone + Send + 'static> Ranked<T> {
+impl<K: Ord + Clone + Send + 'static, V: Send + 'static> Ranked<K, V> {
     pub fn len(&self) -> usize {
         match self {
             Self::Leaf(items) => items.len(),
@@ -38,17 +38,17 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
         }
     }
 
-    /// `item` must not be there yet.
-    pub fn insert(&mut self, item: T) {
-        if let Some(right) = self.insert_or_split(item) {
+    /// `key` must not be there yet.
+    pub fn insert(&mut self, key: K, value: V) {
+        if let Some(right) = self.insert_or_split((key, value)) {
             let left = std::mem::take(self).into_child();
             *self = Self::Inner(vec![left, right]);
         }
     }
 
-    fn into_child(self) -> Child<T> {
+    fn into_child(self) -> Child<K, V> {
         let low = match &self {
-            Self::Leaf(items) => items[0].clone(),
+            Self::Leaf(items) => items[0].0.clone(),
             Self::Inner(children) => children[0].low.clone(),
         };
         Child { low, len: self.len(), node: self }
@@ -56,15 +56,15 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
 
     /// It scans rather than bisects: a node that is out of the cache then costs one wait for memory
     /// instead of five, and an item that belongs last costs one comparison.
-    fn insert_or_split(&mut self, item: T) -> Option<Child<T>> {
+    fn insert_or_split(&mut self, item: (K, V)) -> Option<Child<K, V>> {
         let right = match self {
             Self::Leaf(items) => {
-                let before = items.iter().rposition(|other| *other < item);
+                let before = items.iter().rposition(|(other, _)| *other < item.0);
                 items.insert(before.map_or(0, |at| at + 1), item);
                 (items.len() == MAX_ITEMS).then(|| Self::Leaf(items.split_off(MAX_ITEMS / 2)))
             }
             Self::Inner(children) => {
-                let at = children.iter().rposition(|child| child.low <= item).unwrap_or(0);
+                let at = children.iter().rposition(|child| child.low <= item.0).unwrap_or(0);
                 children[at].len += 1;
                 let right = children[at].node.insert_or_split(item)?;
                 children[at].len -= right.len;
@@ -76,13 +76,13 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
         right.map(Self::into_child)
     }
 
-    /// `item` must be there.
-    pub fn remove(&mut self, item: &T) {
+    /// `key` must be there.
+    pub fn remove(&mut self, key: &K) -> V {
         match self {
-            Self::Leaf(items) => drop(items.remove(items.partition_point(|other| other < item))),
+            Self::Leaf(items) => items.remove(items.partition_point(|(other, _)| other < key)).1,
             Self::Inner(children) => {
-                let at = child_at(children, |low| low <= item);
-                children[at].node.remove(item);
+                let at = child_at(children, |low| low <= key);
+                let value = children[at].node.remove(key);
                 children[at].len -= 1;
                 if children[at].len == 0 {
                     children.remove(at);
@@ -90,14 +90,15 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
                 if let [only] = &mut children[..] {
                     *self = std::mem::take(&mut only.node);
                 }
+                value
             }
         }
     }
 
     /// How many items `is_before` holds for. It must hold for none after the first that it fails.
-    pub fn partition_point(&self, is_before: &impl Fn(&T) -> bool) -> usize {
+    pub fn partition_point(&self, is_before: &impl Fn(&K) -> bool) -> usize {
         match self {
-            Self::Leaf(items) => items.partition_point(is_before),
+            Self::Leaf(items) => items.partition_point(|(key, _)| is_before(key)),
             Self::Inner(children) => {
                 let at = child_at(children, is_before);
                 let before: usize = children[..at].iter().map(|child| child.len).sum();
@@ -107,7 +108,7 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
     }
 
     /// The items whose ranks are in `ranks`.
-    pub fn range(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = &T> {
+    pub fn range(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = &(K, V)> {
         Items {
             root: self,
             front: [].iter(),
@@ -117,7 +118,7 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
     }
 
     /// The leaf that holds the item of `rank`, and where it is in that leaf.
-    fn leaf(&self, mut rank: usize) -> (&[T], usize) {
+    fn leaf(&self, mut rank: usize) -> (&[(K, V)], usize) {
         let children = match self {
             Self::Leaf(items) => return (items, rank),
             Self::Inner(children) => children,
@@ -132,7 +133,7 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
     }
 
     /// Frees its nodes as it goes, so that a huge set can be dropped a little at a time.
-    pub fn into_items(self) -> Box<dyn Iterator<Item = T> + Send> {
+    pub fn into_items(self) -> Box<dyn Iterator<Item = (K, V)> + Send> {
         match self {
             Self::Leaf(items) => Box::new(items.into_iter()),
             Self::Inner(children) => {
@@ -143,18 +144,18 @@ impl<T: Ord + Clone + Send + 'static> Ranked<T> {
 }
 
 /// Walks a range from either end, descending once for each leaf.
-struct Items<'a, T> {
-    root: &'a Ranked<T>,
-    front: slice::Iter<'a, T>,
+struct Items<'a, K, V> {
+    root: &'a Ranked<K, V>,
+    front: slice::Iter<'a, (K, V)>,
     /// The ranks that are in neither `front` nor `back`.
     between: Range<usize>,
-    back: slice::Iter<'a, T>,
+    back: slice::Iter<'a, (K, V)>,
 }
 
-impl<'a, T: Ord + Clone + Send + 'static> Iterator for Items<'a, T> {
-    type Item = &'a T;
+impl<'a, K: Ord + Clone + Send + 'static, V: Send + 'static> Iterator for Items<'a, K, V> {
+    type Item = &'a (K, V);
 
-    fn next(&mut self) -> Option<&'a T> {
+    fn next(&mut self) -> Option<&'a (K, V)> {
         if self.front.len() == 0 && !self.between.is_empty() {
             let (leaf, at) = self.root.leaf(self.between.start);
             self.front = leaf[at..leaf.len().min(at + self.between.len())].iter();
@@ -164,7 +165,7 @@ impl<'a, T: Ord + Clone + Send + 'static> Iterator for Items<'a, T> {
     }
 }
 
-impl<T: Ord + Clone + Send + 'static> DoubleEndedIterator for Items<'_, T> {
+impl<K: Ord + Clone + Send + 'static, V: Send + 'static> DoubleEndedIterator for Items<'_, K, V> {
     fn next_back(&mut self) -> Option<Self::Item> {
         if self.back.len() == 0 && !self.between.is_empty() {
             let (leaf, at) = self.root.leaf(self.between.end - 1);
@@ -186,16 +187,17 @@ mod tests {
         for step in 0..40_000 {
             let growing = step % 20_000 < 10_000;
             let item = rng.u32(..100_000);
-            let at = sorted.partition_point(|other| *other < item);
+            let at = sorted.partition_point(|(other, _)| *other < item);
             assert_eq!(ranked.partition_point(&|other| *other < item), at);
             let expected = sorted[at..].iter().take(step % 80);
             assert!(ranked.range(at..at + step % 80).eq(expected.clone()));
             assert!(ranked.range(at..at + step % 80).rev().eq(expected.rev()));
-            if growing && sorted.get(at) != Some(&item) {
-                sorted.insert(at, item);
-                ranked.insert(item);
+            if growing && sorted.get(at).is_none_or(|(other, _)| *other != item) {
+                sorted.insert(at, (item, step));
+                ranked.insert(item, step);
             } else if !sorted.is_empty() {
-                ranked.remove(&sorted.remove(at % sorted.len()));
+                let (item, value) = sorted.remove(at % sorted.len());
+                assert_eq!(ranked.remove(&item), value);
             }
         }
         assert!(ranked.into_items().eq(sorted));

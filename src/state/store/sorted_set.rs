@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, hash::BuildHasher, hint::black_box, ops::Range};
 
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -12,12 +12,18 @@ use crate::{
     state::fact::Member,
 };
 
-/// The id under which gRPC knows a member: itself, or a digest if it cannot be an id.
+const DIGEST_PREFIX: &str = "digest:";
+
+/// The member as text, or its digest if it cannot be an id.
+fn text_or_digest(member: &[u8]) -> Result<&str, u128> {
+    let text = (member.len() <= MAX_NAME_BYTES).then(|| str::from_utf8(member).ok());
+    text.flatten().ok_or_else(|| xxh3_128(member))
+}
+
+/// The id under which gRPC knows a member.
 pub fn id_of(member: &[u8]) -> Cow<'_, str> {
-    match (member.len() <= MAX_NAME_BYTES).then(|| str::from_utf8(member)) {
-        Some(Ok(id)) => id.into(),
-        _ => format!("digest:{:032x}", xxh3_128(member)).into(),
-    }
+    text_or_digest(member)
+        .map_or_else(|digest| format!("{DIGEST_PREFIX}{digest:032x}").into(), Cow::from)
 }
 
 /// Orders as the score does, with the two zeros equal.
@@ -26,16 +32,18 @@ fn order(score: f64) -> i64 {
     bits ^ ((bits >> 63) & i64::MAX)
 }
 
+/// Of a member's text or digest, so that one table finds it by name and by id.
+type Hash = u32;
+
 #[derive(Default)]
 pub struct SortedSet {
-    ranked: Ranked<(i64, Name, Slot)>,
-    /// Each slot beside its name's hash, so that growing the table reads no names.
-    by_name: HashTable<(u32, Slot)>,
+    ranked: Ranked<(i64, Name), (Slot, Hash)>,
+    /// Each slot beside its hash, so that growing the table reads no names.
+    by_name: HashTable<(Hash, Slot)>,
     hasher: RandomState,
-    by_digest_id: HashMap<String, Name>,
 }
 
-fn spread(hash: u32) -> u64 {
+fn spread(hash: Hash) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }
 
@@ -44,65 +52,62 @@ impl SortedSet {
         self.by_name.len()
     }
 
-    fn hash(&self, name: &[u8]) -> u32 {
-        self.hasher.hash_one(name) as u32
+    fn hash(&self, text_or_digest: Result<&str, u128>) -> Hash {
+        self.hasher.hash_one(text_or_digest) as Hash
     }
 
     pub(super) fn link(&mut self, member: &Member, slot: Slot) {
-        let hash = self.hash(&member.name);
+        let hash = self.hash(text_or_digest(&member.name));
         self.by_name.insert_unique(spread(hash), (hash, slot), |(hash, _)| spread(*hash));
-        self.ranked.insert((order(member.score), member.name.clone(), slot));
-        if let Cow::Owned(id) = id_of(&member.name) {
-            self.by_digest_id.insert(id, member.name.clone());
-        }
+        self.ranked.insert((order(member.score), member.name.clone()), (slot, hash));
     }
 
     pub(super) fn unlink(&mut self, member: &Member, slot: Slot) {
-        let hash = self.hash(&member.name);
+        let (_, hash) = self.ranked.remove(&(order(member.score), member.name.clone()));
         if let Ok(entry) = self.by_name.find_entry(spread(hash), |(_, other)| *other == slot) {
             entry.remove();
         }
-        self.ranked.remove(&(order(member.score), member.name.clone(), slot));
-        if !self.by_digest_id.is_empty() {
-            self.by_digest_id.remove(&*id_of(&member.name));
-        }
+    }
+
+    fn find_hashed(&self, hash: Hash, is_it: impl Fn(Slot) -> bool) -> Option<Slot> {
+        Some(self.by_name.find(spread(hash), |(other, slot)| *other == hash && is_it(*slot))?.1)
     }
 
     pub(super) fn find(&self, name: &[u8], is_named: impl Fn(Slot) -> bool) -> Option<Slot> {
-        let hash = self.hash(name);
-        Some(self.by_name.find(spread(hash), |(other, slot)| *other == hash && is_named(*slot))?.1)
+        self.find_hashed(self.hash(text_or_digest(name)), is_named)
     }
 
-    /// The inverse of [`id_of`].
-    pub fn member_named<'a>(&'a self, id: &'a str) -> &'a [u8] {
-        self.by_digest_id.get(id).map_or(id.as_bytes(), |name| name)
+    /// Finds a member by an `id` that is a digest.
+    pub(super) fn find_digest(&self, id: &str, has_id: impl Fn(Slot) -> bool) -> Option<Slot> {
+        let digest = u128::from_str_radix(id.strip_prefix(DIGEST_PREFIX)?, 16).ok()?;
+        self.find_hashed(self.hash(Err(digest)), has_id)
     }
 
     /// How many members have a lower score, or with `inclusive` no higher a score.
     pub fn rank_of_score(&self, score: f64, inclusive: bool) -> usize {
         let bound = order(score) + i64::from(inclusive);
-        self.ranked.partition_point(&|(other, ..)| *other < bound)
+        self.ranked.partition_point(&|(other, _)| *other < bound)
     }
 
     /// How many members come before one with this score and name.
     pub fn rank_of(&self, score: f64, name: &[u8]) -> usize {
         let bound = (order(score), name);
-        self.ranked.partition_point(&|(score, name, _)| (*score, &**name) < bound)
+        self.ranked.partition_point(&|(score, name)| (*score, &**name) < bound)
     }
 
     pub(super) fn slots(&self, ranks: Range<usize>) -> impl DoubleEndedIterator<Item = Slot> {
-        self.ranked.range(ranks).map(|(.., slot)| *slot)
+        self.ranked.range(ranks).map(|(_, (slot, _))| *slot)
     }
 
     /// See [`Facts::prefetch_members`](super::Facts::prefetch_members).
     pub(super) fn prefetch(&self, ranks: Range<usize>) {
-        let hashes: Vec<_> = self.ranked.range(ranks).map(|(_, name, _)| self.hash(name)).collect();
-        for hash in hashes {
-            black_box(self.by_name.find(spread(hash), |(other, _)| *other == hash));
+        for ((_, name), (_, hash)) in self.ranked.range(ranks) {
+            black_box((name.first().copied(), name.last().copied()));
+            black_box(self.find_hashed(*hash, |_| true));
         }
     }
 
     pub(super) fn into_slots(self) -> impl Iterator<Item = Slot> + Send {
-        self.ranked.into_items().map(|(.., slot)| slot)
+        self.ranked.into_items().map(|(_, (slot, _))| slot)
     }
 }
