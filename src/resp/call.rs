@@ -8,6 +8,7 @@ use super::{
     args::{Outcome, Refusal, refuse, shown},
     reply::Out,
     request::{Args, Requests},
+    session::BATCH_BYTES,
     table::Command,
 };
 use crate::{
@@ -67,6 +68,24 @@ impl<'a> Call<'a> {
         let name = self.command.name;
         let following = self.pipeline.into_iter().flat_map(|(requests, at)| requests.from(at + 1));
         following.take(MAX_RUN).map_while(move |mut args| args.flag(name).then_some(args))
+    }
+
+    /// What follows the key in those of the `repeats` that go on naming `key`.
+    pub fn repeats_on(&self, key: &'a [u8]) -> impl Iterator<Item = Args<'a>> + use<'a> {
+        self.repeats().map_while(move |mut args| (args.next() == Some(key)).then_some(args))
+    }
+
+    /// Room for this pop of one message from `key`, and for the same pops right after it.
+    pub fn run_of_pops(&self, key: &'a [u8]) -> Budget {
+        let count = 1 + self.repeats_on(key).take_while(Args::is_done).count();
+        Budget::count(count).at_most(count, BATCH_BYTES as u64)
+    }
+
+    /// Answers as many of a `run` of pops as got a message, or all if none did.
+    pub fn answer_pops<T>(&mut self, run: Budget, popped: &[T], write: impl Fn(&mut Out, &[T])) {
+        let answered = if popped.is_empty() { run.messages } else { popped.len() };
+        (0..answered).for_each(|at| write(self.out, popped.get(at..=at).unwrap_or_default()));
+        self.joined = answered - 1;
     }
 
     /// Tries `attempt`, and if it finds nothing, waits up to `timeout` where waiting is possible.

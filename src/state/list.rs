@@ -140,6 +140,12 @@ impl Txn<'_> {
         self.delete_key_if_empty(list);
     }
 
+    /// Whether `key` is a list with messages ready, so that no pop is waiting on it.
+    pub fn has_backlog(&mut self, key: &[u8]) -> bool {
+        let list = self.key_number(key, Right::Produce, Kind::List).ok().flatten();
+        list.is_some_and(|list| self.sequences().len(Messages(list)) > 0)
+    }
+
     pub fn list_len(&mut self, key: &[u8]) -> Result<u64> {
         let list = self.key_number(key, Right::Read, Kind::List)?;
         Ok(list.map_or(0, |list| self.sequences().len(Messages(list))))

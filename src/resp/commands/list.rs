@@ -7,8 +7,24 @@ use crate::state::Search;
 
 const ENDS: [(&str, End); 2] = [("left", End::Left), ("right", End::Right)];
 
+/// Pushes the messages of pipelined requests together. The list must have some already, or a
+/// waiting consumer would have taken each as it came.
+fn push_run<'a>(txn: &mut Txn, call: &mut Call<'a>, key: &'a [u8], end: End) -> Option<()> {
+    let only = |mut args: Args<'a>| args.next().filter(|_| args.is_done());
+    let mut repeats = call.repeats_on(key).map_while(only).peekable();
+    repeats.peek().filter(|_| txn.has_backlog(key))?;
+    let run: Vec<_> = [only(call.args)?].into_iter().chain(repeats).collect();
+    let length = txn.push(key, Some(end), &run).ok()?;
+    (length + 1 - run.len() as u64..=length).for_each(|length| call.out.int(length));
+    call.joined = run.len() - 1;
+    Some(())
+}
+
 pub fn push(txn: &mut Txn, call: &mut Call, end: End) -> Outcome {
     let key = call.args.word()?;
+    if push_run(txn, call, key, end).is_some() {
+        return Ok(());
+    }
     let length = match call.args.len() {
         1 => txn.push(key, Some(end), &call.args.words::<1>()?),
         _ => txn.push(key, Some(end), &call.args.collect::<Vec<_>>()),
@@ -30,15 +46,19 @@ pub fn pop(txn: &mut Txn, call: &mut Call, end: End) -> Outcome {
         return Err(Refusal::arity(call.command.name));
     }
     let (key, count) = (call.args.word()?, call.args.pop_count()?);
-    let popped = txn.pop(&[key], Some(end), call.out.budget(txn, count.unwrap_or(1), 1)?)?;
+    let budget = match count {
+        Some(count) => call.out.budget(txn, count, 1)?,
+        None => call.out.check_size(txn).map(|()| call.run_of_pops(key))?,
+    };
+    let popped = txn.pop(&[key], Some(end), budget)?.map(|(_, payloads)| payloads);
+    let origin = || Origin::Popped(Name::new(key));
     match (popped, count) {
-        (Some((_, payloads)), _) => {
-            let shape = if count.is_some() { Shape::Bodies } else { Shape::Body };
-            call.out.bodies(shape, Origin::Popped(Name::new(key)), &payloads);
-        }
-        (None, None) => call.out.null(),
+        (popped, None) => call.answer_pops(budget, &popped.unwrap_or_default(), |out, popped| {
+            if popped.is_empty() { out.null() } else { out.bodies(Shape::Body, origin(), popped) }
+        }),
+        (Some(payloads), _) => call.out.bodies(Shape::Bodies, origin(), &payloads),
         (None, Some(0)) if call.exists(txn, key, Kind::List)? => call.out.array(0),
-        (None, Some(_)) => call.out.null_array(),
+        (None, _) => call.out.null_array(),
     }
     Ok(())
 }

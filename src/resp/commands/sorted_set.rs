@@ -166,15 +166,22 @@ pub fn remove_range(txn: &mut Txn, call: &mut Call, by: By) -> Outcome {
     Ok(())
 }
 
-pub fn pop(txn: &mut Txn, Call { args, out, .. }: &mut Call, end: End) -> Outcome {
-    if args.len() > 2 {
+pub fn pop(txn: &mut Txn, call: &mut Call, end: End) -> Outcome {
+    if call.args.len() > 2 {
         return Err(SYNTAX);
     }
-    let (key, count) = (args.word()?, args.pop_count()?);
-    let popped = txn.pop_members(&[key], end, count.unwrap_or(1))?.unwrap_or_default().1;
-    let nested = out.resp3 && count.is_some();
-    out.array(popped.len() * if nested { 1 } else { 2 });
-    popped.iter().for_each(|(member, score)| write_member(out, member, Some(*score), nested));
+    let (key, count) = (call.args.word()?, call.args.pop_count()?);
+    let budget = count.map_or_else(|| call.run_of_pops(key), Budget::count);
+    let popped = txn.pop_members(&[key], end, budget)?.unwrap_or_default().1;
+    let nested = call.out.resp3 && count.is_some();
+    let write = |out: &mut Out, popped: &[(Name, f64)]| {
+        out.array(popped.len() * if nested { 1 } else { 2 });
+        popped.iter().for_each(|(member, score)| write_member(out, member, Some(*score), nested));
+    };
+    match count {
+        Some(_) => write(call.out, &popped),
+        None => call.answer_pops(budget, &popped, write),
+    }
     Ok(())
 }
 
@@ -195,7 +202,9 @@ fn pop_from_any(
     KeyedPop { keys, end, count, timeout }: KeyedPop,
 ) -> Outcome {
     call.attempt(txn, timeout, move |txn, out| {
-        let Some((which, popped)) = txn.pop_members(&keys, end, count.unwrap_or(1))? else {
+        let Some((which, popped)) =
+            txn.pop_members(&keys, end, Budget::count(count.unwrap_or(1)))?
+        else {
             return Ok(false);
         };
         let nested = count.is_some();

@@ -102,14 +102,11 @@ impl Trim {
 
 /// Appends the entries of pipelined `XADD key * …` requests together. If that cannot be done,
 /// nothing is, and each request finds out its own fate.
-fn add_run(txn: &mut Txn, call: &mut Call, key: &[u8]) -> Option<()> {
+fn add_run<'a>(txn: &mut Txn, call: &mut Call<'a>, key: &'a [u8]) -> Option<()> {
     fn plain(mut args: Args) -> Option<Fields> {
         args.flag("*").then_some(args).and_then(Fields::new)
     }
-    let mut repeats = call
-        .repeats()
-        .map_while(|mut args| (args.next() == Some(key)).then_some(args).and_then(plain))
-        .peekable();
+    let mut repeats = call.repeats_on(key).map_while(plain).peekable();
     repeats.peek()?;
     let run: Vec<_> = [plain(call.args)?].into_iter().chain(repeats).collect();
     let first = txn.append(key, NewId::FromClock, &run).ok()?;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::ranks_between;
 use crate::{
-    model::{End, Name, Reason, Result, Right},
+    model::{Budget, End, Name, Reason, Result, Right},
     state::{
         Effect, Kind, Need, Number, Txn,
         effect::{Patch, SequenceId::Dead},
@@ -191,34 +191,43 @@ impl Txn<'_> {
             self.claim(Reserve::Consumer, 0, 0)?;
             self.delete_all(set);
         } else {
-            self.take_members(set, ranks.clone(), End::Left)?;
+            self.take_members(set, ranks.clone(), End::Left, Budget::count(ranks.len()))?;
         }
         Ok(ranks.len())
     }
 
-    /// Removes up to `count` members, due or not, from the first of `keys` that has any. The lowest
+    /// Removes members, due or not, from the first of `keys` that has any. The lowest
     /// scores are at the left. Returns which key that was.
     pub fn pop_members(
         &mut self,
         keys: &[impl AsRef<[u8]>],
         from: End,
-        count: usize,
+        budget: Budget,
     ) -> Result<Option<(usize, Scored)>> {
         keys.iter().try_for_each(|key| self.rights.check(Right::Consume, key.as_ref()))?;
         for (which, key) in keys.iter().enumerate() {
             let Some(set) = self.awaited_key(key.as_ref(), Kind::SortedSet)? else { continue };
             let len @ 1.. = self.members_of(set).len() else { continue };
-            let count = count.min(len);
+            let count = budget.messages.min(len);
             let ranks = if from == End::Left { 0..count } else { len - count..len };
-            return Ok(Some((which, self.take_members(set, ranks, from)?)));
+            return Ok(Some((which, self.take_members(set, ranks, from, budget)?)));
         }
         keys.iter().for_each(|key| self.want(key.as_ref(), Need::Member, None));
         Ok(None)
     }
 
-    fn take_members(&mut self, set: Number, ranks: Range<usize>, from: End) -> Result<Scored> {
+    fn take_members(
+        &mut self,
+        set: Number,
+        ranks: Range<usize>,
+        from: End,
+        mut budget: Budget,
+    ) -> Result<Scored> {
         self.facts().prefetch_members(set, ranks.clone());
-        let members = self.members_of(set).range(ranks, from);
+        let members = self
+            .members_of(set)
+            .range(ranks, from)
+            .take_while(|(name, _)| budget.admit(name.len()));
         let taken: Scored = members.map(|(name, score)| (name.clone(), score)).collect();
         self.claim(Reserve::Consumer, taken.len(), taken.iter().map(|(name, _)| name.len()).sum())?;
         for (name, _) in &taken {
