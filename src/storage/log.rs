@@ -25,10 +25,10 @@ use crate::model::{Error, Location, Message, Reason, Result};
 
 /// Payloads this close together are fetched by one read.
 const MAX_GAP_BYTES: u32 = 512;
-/// A sync into blocks never written before must also commit the file system's journal, which
+/// A sync into blocks never written before must also write the file's own metadata, which
 /// dominates a small frame's cost. So a small frame writes zeros ahead, for those that follow.
-const SMALL_FRAME_BYTES: usize = 128 << 10;
-static ZEROS: [u8; 1 << 20] = [0; _];
+const SMALL_FRAME_BYTES: usize = 256 << 10;
+static ZEROS: [u8; 512 << 10] = [0; _];
 
 /// A payload as it was read.
 #[derive(Clone, Debug)]
