@@ -27,3 +27,9 @@ mod storage;
 
 pub use model::{Error, Reason};
 pub use server::{Config, Server};
+
+/// For the benchmark, which puts a delay into the disk through [`Server::start_on`].
+#[doc(hidden)]
+pub mod disk {
+    pub use crate::storage::{Disk, File, Table};
+}

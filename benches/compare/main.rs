@@ -9,6 +9,7 @@ mod redis_benchmark;
 mod report;
 mod scale;
 mod server;
+mod slow_disk;
 mod steady;
 mod throughput;
 mod wide;
@@ -68,6 +69,9 @@ struct Options {
     /// Be the bare server, with its file in this directory
     #[arg(long, hide = true)]
     serve_bare: Option<PathBuf>,
+    /// Be stowq on a slow disk, with its data in this directory
+    #[arg(long, hide = true)]
+    serve_slowly: Option<PathBuf>,
     /// `cargo bench` passes this, and `cargo test --all-targets` does not
     #[arg(long, hide = true)]
     bench: bool,
@@ -138,6 +142,9 @@ fn main() -> Result<()> {
     if let Some(dir) = &options.serve_bare {
         return bare::serve(dir);
     }
+    if let Some(dir) = &options.serve_slowly {
+        return slow_disk::serve(dir);
+    }
     if !options.bench {
         eprintln!("not measuring: run `cargo bench`, or give --bench");
         return Ok(());
@@ -151,6 +158,7 @@ fn main() -> Result<()> {
         throughput::run(&bench).await;
         scale::run(&bench).await;
         steady::run(&bench).await;
+        slow_disk::run(&bench).await;
         wide::run(&bench).await;
     });
     let (options, report) = (bench.options, bench.report.into_inner());

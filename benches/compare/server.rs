@@ -29,6 +29,8 @@ pub enum Contender {
     Grpc,
     /// stowq over BatchService/Pipeline
     Pipeline,
+    /// stowq with unary gRPC calls, and a delay added to each sync
+    SlowDisk,
     /// A tonic server that only checksums, writes and syncs
     BareGrpc,
     BarePipeline,
@@ -40,7 +42,7 @@ impl Contender {
     }
 
     pub fn is_stowq(self) -> bool {
-        matches!(self, Self::Resp | Self::Grpc | Self::Pipeline)
+        matches!(self, Self::Resp | Self::Grpc | Self::Pipeline | Self::SlowDisk)
     }
 }
 
@@ -50,7 +52,7 @@ impl fmt::Display for Contender {
             Self::Redis => "Redis",
             Self::Valkey => "Valkey",
             Self::Resp => "stowq, Redis protocol",
-            Self::Grpc => "stowq, gRPC",
+            Self::Grpc | Self::SlowDisk => "stowq, gRPC",
             Self::Pipeline => "stowq, gRPC Pipeline",
             Self::BareGrpc => "bare gRPC",
             Self::BarePipeline => "bare gRPC Pipeline",
@@ -81,11 +83,8 @@ impl Server {
         let mut command = match self.contender {
             Contender::Redis => return self.launch_peer("redis-server").await,
             Contender::Valkey => return self.launch_peer("valkey-server").await,
-            Contender::BareGrpc | Contender::BarePipeline => {
-                let mut command = Command::new(env::current_exe()?);
-                command.arg("--serve-bare").arg(self.dir.path());
-                command
-            }
+            Contender::BareGrpc | Contender::BarePipeline => self.own_program("--serve-bare")?,
+            Contender::SlowDisk => self.own_program("--serve-slowly")?,
             Contender::Resp | Contender::Grpc | Contender::Pipeline => {
                 let mut command = Command::new(env!("CARGO_BIN_EXE_stowq"));
                 command
@@ -107,6 +106,12 @@ impl Server {
         let said = || fs::read_to_string(&log).unwrap_or_default();
         self.address = address.with_context(|| format!("it did not start: {}", said()))?.to_owned();
         Ok(())
+    }
+
+    fn own_program(&self, role: &str) -> Result<Command> {
+        let mut command = Command::new(env::current_exe()?);
+        command.arg(role).arg(self.dir.path());
+        Ok(command)
     }
 
     async fn launch_peer(&mut self, program: &str) -> Result<()> {
@@ -148,7 +153,7 @@ impl Server {
             Contender::Redis | Contender::Valkey | Contender::Resp => {
                 Target::Resp(self.address.clone())
             }
-            Contender::Grpc | Contender::BareGrpc => Target::Unary(options),
+            Contender::Grpc | Contender::SlowDisk | Contender::BareGrpc => Target::Unary(options),
             Contender::Pipeline | Contender::BarePipeline => Target::Pipeline(options),
         }
     }

@@ -41,6 +41,9 @@ use crate::{
     storage::{Disk, OsDisk},
 };
 
+/// Puts something between a broker and its disk.
+pub type WrapDisk = fn(Arc<dyn Disk>) -> Arc<dyn Disk>;
+
 /// A running broker.
 pub struct Broker {
     engine: Arc<Engine>,
@@ -74,11 +77,8 @@ pub async fn blocking<T: Send + 'static>(
 
 impl Broker {
     /// Recovers the data in `dir`, which may take a while, and starts serving it.
-    pub fn open(dir: &Path, config: Config) -> Result<Self> {
-        Self::open_on(Arc::new(OsDisk::open(dir)?), config)
-    }
-
-    pub fn open_on(disk: Arc<dyn Disk>, config: Config) -> Result<Self> {
+    pub fn open(dir: &Path, wrap: WrapDisk, config: Config) -> Result<Self> {
+        let disk = wrap(Arc::new(OsDisk::open(dir)?));
         let engine =
             Arc::new(Engine::open(disk, Arc::new(SystemClock), config, fastrand::u64(..))?);
         let spawn = |name: &str, run: fn(&Engine)| {

@@ -32,7 +32,10 @@ impl Args {
 
         raise_file_limit()?;
 
-        tokio::runtime::Runtime::new()?.block_on(serve(self.config))
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(serve(self.config))
     }
 }
 

@@ -11,10 +11,14 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, getrlimit};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    runtime::Handle,
+};
 use tokio_rustls::{TlsAcceptor, rustls::ServerConfig, server::TlsStream};
 use tokio_util::{either::Either, sync::CancellationToken, task::TaskTracker};
 
+use super::workers::Workers;
 use crate::{
     broker::gate::{Gate, Peer},
     model::{Error, Reason, Result},
@@ -120,15 +124,26 @@ pub struct Connections {
     auth_timeout: Duration,
     open: Mutex<Open>,
     tasks: TaskTracker,
+    pub workers: Workers,
     /// Cancelled to end the listeners, and then the connections that are left.
     closing: CancellationToken,
     closed: CancellationToken,
 }
 
 impl Connections {
-    pub fn new(gate: Arc<Gate>, max: usize, auth_timeout: Duration) -> Arc<Self> {
+    pub fn new(gate: Arc<Gate>, max: usize, auth_timeout: Duration) -> Result<Arc<Self>> {
         let (tls, open, tasks, closing, closed) = Default::default();
-        Arc::new(Self { gate, tls, max, auth_timeout, open, tasks, closing, closed })
+        Ok(Arc::new(Self {
+            gate,
+            tls,
+            max,
+            auth_timeout,
+            open,
+            tasks,
+            closing,
+            closed,
+            workers: Workers::start()?,
+        }))
     }
 
     /// Runs `serve` for each connection, once it has shaken hands. It is dropped if the client is
@@ -143,7 +158,14 @@ impl Connections {
             while let Some(socket) = this.closing.run_until_cancelled(listener.accept()).await {
                 let Some(seat) = this.seat(protocol) else { continue };
                 let serve = serve.clone();
-                this.tasks.spawn(seat.occupy(socket, protocol, serve));
+                let Ok(socket) = socket.into_std() else { continue };
+                // HTTP stays here, so that probes are answered however busy the workers are.
+                let runtime = if protocol == Protocol::Http {
+                    Handle::current()
+                } else {
+                    this.workers.next()
+                };
+                this.tasks.spawn_on(seat.occupy(socket, protocol, serve), &runtime);
             }
         });
     }
@@ -179,7 +201,8 @@ impl Connections {
     /// Returns how many clients there is room for.
     pub fn leave_files(&self, segments: usize) -> usize {
         let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
-        let others = segments + MAX_REFUSED + MAX_HTTP + RESERVED_FILES + SLACK_FILES;
+        let others =
+            segments + self.workers.files() + MAX_REFUSED + MAX_HTTP + RESERVED_FILES + SLACK_FILES;
         let mut open = self.open.lock();
         open.file_room = limit.saturating_sub(others).max(1);
         let clients = &open.peers[Class::Client as usize];
@@ -191,7 +214,12 @@ impl Connections {
         open.file_room
     }
 
-    async fn shake_hands(&self, socket: TcpStream, protocol: Protocol) -> io::Result<Stream> {
+    async fn shake_hands(
+        &self,
+        socket: std::net::TcpStream,
+        protocol: Protocol,
+    ) -> io::Result<Stream> {
+        let socket = TcpStream::from_std(socket)?;
         socket.set_nodelay(true)?;
         SockRef::from(&socket).set_tcp_keepalive(&KEEPALIVE)?;
         let Some(mut tls) = self.tls.read().clone() else { return Ok(Either::Left(socket)) };
@@ -227,7 +255,7 @@ struct Seat {
 impl Seat {
     async fn occupy<F: Future<Output = ()>>(
         self,
-        socket: TcpStream,
+        socket: std::net::TcpStream,
         protocol: Protocol,
         serve: impl FnOnce(Stream, Arc<Peer>) -> F,
     ) {

@@ -3,6 +3,7 @@
 mod config;
 mod credentials;
 mod listener;
+mod workers;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -12,7 +13,7 @@ use self::{
     listener::{Connections, Listener, Protocol},
 };
 use crate::{
-    broker::{Broker, blocking, gate::Gate},
+    broker::{Broker, WrapDisk, blocking, gate::Gate},
     grpc, http,
     model::Result,
     resp,
@@ -56,8 +57,14 @@ impl Drop for Door {
 }
 
 impl Server {
-    /// Binds the listeners, recovers the data, and serves on the current tokio runtime.
+    /// Binds the listeners, recovers the data, and serves on threads of its own. The current tokio
+    /// runtime accepts the connections.
     pub async fn start(config: Config) -> Result<Self> {
+        Self::start_on(config, |disk| disk).await
+    }
+
+    #[doc(hidden)]
+    pub async fn start_on(config: Config, wrap: WrapDisk) -> Result<Self> {
         let bind = |protocol, address| {
             config.check_exposure(address).and_then(|()| Listener::bind(protocol, address))
         };
@@ -70,7 +77,7 @@ impl Server {
         let http_address = http.as_ref().map(|listener| listener.address);
 
         let (max, auth_timeout) = config.connections();
-        let connections = Connections::new(Arc::new(Gate::new(config.gate())), max, auth_timeout);
+        let connections = Connections::new(Arc::new(Gate::new(config.gate())), max, auth_timeout)?;
         let door = Door(connections.clone());
         load_credentials(&config, &connections)?;
 
@@ -82,7 +89,7 @@ impl Server {
         }
 
         let (data_dir, broker) = (config.data_dir.clone(), config.broker());
-        let broker = Arc::new(blocking(move || Broker::open(&data_dir, broker)).await?);
+        let broker = Arc::new(blocking(move || Broker::open(&data_dir, wrap, broker)).await?);
         let room = connections.leave_files(broker.segments());
         if room < max {
             tracing::warn!("the limit on open files leaves room for only {room} connections");
@@ -137,8 +144,12 @@ impl Server {
     pub async fn stop(self) -> Result<()> {
         self.broker.close();
         self.door.0.drain(DRAIN).await;
-        let broker = self.broker.clone();
-        blocking(move || broker.stop()).await
+        let (broker, connections) = (self.broker.clone(), self.door.0.clone());
+        blocking(move || {
+            connections.workers.stop();
+            broker.stop()
+        })
+        .await
     }
 }
 
