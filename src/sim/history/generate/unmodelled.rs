@@ -76,7 +76,7 @@ pub const MAKERS: &[(usize, Maker)] = &[
     (
         1,
         call!(|g| key = g.key(SETS), from = g.side(), count = g.rng.usize(1..4);
-        |txn, out| out.say(txn.pop_members(&[&key], from, count)?)),
+        |txn, out| out.say(txn.pop_members(&[&key], from, Budget::count(count))?)),
     ),
     (
         3,
