@@ -69,7 +69,7 @@ pub struct Config {
     /// The memory for idempotency keys [default: 256MiB]
     #[arg(long, env = "STOWQ_IDEMPOTENCY_MEMORY", value_name = "SIZE", help_heading = "Limits", value_parser = size(1, u64::MAX))]
     pub idempotency_memory: Option<u64>,
-    /// The memory for requests, replies and subscribers' backlogs [default: 1GiB]
+    /// The memory for requests, replies and subscribers' backlogs [default: 2GiB]
     #[arg(long, env = "STOWQ_MAX_MEMORY", value_name = "SIZE", help_heading = "Limits", value_parser = size(16 << 20, 1 << 48))]
     pub max_memory: Option<u64>,
     /// The largest publish [default: 4MiB]
@@ -171,7 +171,8 @@ impl Config {
     pub(super) fn gate(&self) -> gate::Config {
         gate::Config {
             requires_tokens: self.tokens.is_some(),
-            memory_bytes: or(self.max_memory, 1 << 30),
+            // The other half is for the allocator, which keeps freed memory for a while.
+            memory_bytes: or(self.max_memory, 2 << 30) / 2,
             max_calls: or(self.max_calls, 50_000),
             stall: self.stall_timeout.unwrap_or(Duration::from_secs(5)),
         }

@@ -217,14 +217,14 @@ async fn behave(client: &Client, bytes: usize) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_flood_stays_within_the_budget_and_a_polite_client_is_served() {
-    const BUDGET: usize = 256 * MIB;
+    const BUDGET: usize = 512 * MIB;
     const PRODUCERS: usize = 100;
     /// What docs/operating.md allows beside the budget, for each connection and each open call.
     const FIXED: usize = 32 << 10;
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     assert!(maximum.is_none_or(|files| files >= 12_000), "this test needs `ulimit -Hn 12000`");
-    let broker = Broker::start_with(&["--max-memory", "256MiB", "--stall-timeout", "1s"]);
+    let broker = Broker::start_with(&["--max-memory", "512MiB", "--stall-timeout", "1s"]);
     let (polite, largest) = (broker.client(), Arc::new(vec![body(3 * MIB)]));
     let policy = json!({"source": {"key": "flood"}, "policy": {"max_length": 4}});
     call(&polite, None, "DeliveryService/SetPolicy", &policy).await.unwrap();
@@ -299,6 +299,6 @@ async fn a_flood_stays_within_the_budget_and_a_polite_client_is_served() {
     let (peak, clients) = (memory(&broker, "VmHWM"), status(&polite).await.clients.unwrap());
     let mib = [at_rest, connected, peak].map(|bytes| bytes / MIB);
     println!("MiB at rest, connected and at the peak: {mib:?}; {served} jobs; {clients:?}");
-    assert!(peak <= at_rest + BUDGET + (10_000 + 2_000) * FIXED);
+    assert!(connected - at_rest <= (10_000 + 2_000) * FIXED && peak - connected <= BUDGET);
     assert!(served > 1 && clients.subscribers_dropped > 0 && clients.connections_cut > 0);
 }
