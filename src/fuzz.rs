@@ -104,7 +104,7 @@ mod tests {
             let runs = frames.chunks(8).map(|run| run.iter().flat_map(|it| it.effects.clone()));
             mutate(effects, &Vec::from_iter(runs.map(Iterator::collect)), &mut rng);
 
-            rig.rest();
+            rig.await_first_checkpoint();
             let rows = rig.disk.change_table(|rows| rows.clone()).into_iter();
             let (blocks, pages): (Vec<_>, Vec<_>) = rows
                 .map(|(key, record)| [&[(key >> 32) as u8], &record[..record.len() - 8]].concat())

@@ -200,10 +200,7 @@ fn frames_cut_off_the_end_are_missed_by_the_index_and_by_the_manifest() {
     for witness_is_index in [true, false] {
         let (mut rig, pushed) = forty_pushes();
         let older_manifest = rig.disk.file("manifest");
-        rig.advance_ms(1_000);
-        while rig.disk.change_table(|rows| rows.is_empty()) {
-            rig.upkeep_step().unwrap();
-        }
+        rig.await_first_checkpoint();
         change(&rig.disk, pushed[38].segment, |bytes| bytes[frame_of(pushed[38])..].fill(0));
         match witness_is_index {
             true => rig.disk.set_file("manifest", Some(older_manifest)),

@@ -127,10 +127,7 @@ fn write_the_fixture() {
     assert!(!dir.exists(), "a format that was released keeps its fixture");
     let [checkpointed @ .., last] = script();
     checkpointed.into_iter().for_each(|step| rig.run(|txn| step(txn)).unwrap());
-    while rig.disk.change_table(|rows| rows.is_empty()) {
-        rig.clock.set_ms(rig.now_ms() + 1_000);
-        rig.upkeep_step().unwrap();
-    }
+    rig.await_first_checkpoint();
     rig.clock.set_ms(SimClock::START_MS);
     rig.run(|txn| last(txn)).unwrap();
 

@@ -172,12 +172,26 @@ impl Rig {
         }
     }
 
+    fn commit_without_timers(&self) {
+        while let Some(frame) = self.engine.next_frame_without_timers().unwrap() {
+            self.engine.finish_commit(frame).unwrap();
+        }
+    }
+
     /// Has an empty frame vouch for the last real one.
     pub fn fall_quiet(&self) {
         self.commit().unwrap();
         self.clock.set_ms(self.now_ms() + 100);
-        if let Some(frame) = self.engine.next_frame_without_timers().unwrap() {
-            self.engine.finish_commit(frame).unwrap();
+        self.commit_without_timers();
+    }
+
+    /// Lets time pass, with no timer run, until the index has its first checkpoint.
+    pub fn await_first_checkpoint(&mut self) {
+        while self.disk.change_table(|rows| rows.is_empty()) {
+            self.clock.set_ms(self.now_ms() + 1_000);
+            if let Next::AwaitFrame(_) = self.upkeep_step().unwrap() {
+                self.commit_without_timers();
+            }
         }
     }
 

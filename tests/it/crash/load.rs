@@ -145,7 +145,10 @@ impl Shared {
     async fn is_drained(&self, lane: Lane) -> bool {
         match self.client.admin().describe_key(DescribeKeyRequest { key: lane.source().key }).await
         {
-            Ok(reply) => reply.get_ref().sources[0].counts == Some(Counts::default()),
+            // A dead letter is left for the ledger to miss.
+            Ok(reply) => reply.get_ref().sources[0]
+                .counts
+                .is_some_and(|it| Counts { dead: 0, ..it } == Counts::default()),
             Err(status) => status.code() == Code::NotFound,
         }
     }
