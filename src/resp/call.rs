@@ -21,6 +21,7 @@ const MAX_RUN: usize = 256;
 
 pub struct Call<'a> {
     pub command: &'static Command,
+    pub request: Args<'a>,
     /// What follows the command's name.
     pub args: Args<'a>,
     pub out: &'a mut Out,
@@ -53,12 +54,10 @@ impl<'a> Call<'a> {
 
     /// The refusal of a subcommand's options.
     pub fn misused(&self) -> Refusal {
-        let (command, subcommand) = self.command.name.split_once('|').unwrap_or_default();
-        let sent = self.pipeline.and_then(|(requests, at)| requests.get(at).get(1));
         format!(
             "ERR unknown subcommand or wrong number of arguments for '{}'. Try {} HELP.",
-            sent.map_or(subcommand.into(), shown),
-            command.to_uppercase()
+            shown(self.request.get(1).unwrap_or_default()),
+            self.command.container().unwrap_or_default().to_uppercase()
         )
         .into()
     }
@@ -110,7 +109,11 @@ impl<'a> Call<'a> {
 /// A reply may be as large as a request. It is the replies of a transaction that can add up.
 impl Out {
     pub fn check_size(&self, txn: &Txn) -> Outcome {
-        if self.size() <= txn.limits().request_bytes { Ok(()) } else { too_large(txn) }
+        if self.size() - self.earlier_bytes <= txn.limits().request_bytes {
+            Ok(())
+        } else {
+            too_large(txn)
+        }
     }
 
     /// Room for up to `count` messages, shared equally between so many `sources`.

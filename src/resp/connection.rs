@@ -21,7 +21,7 @@ use super::{
     intake::Intake,
     outlet::{Outlet, has_room},
     reply::Out,
-    request::Malformed,
+    request::{Args, Malformed},
     session::{BATCH_BYTES, Session},
     table,
 };
@@ -223,7 +223,7 @@ async fn run(
 ) -> Result<(Option<Replies>, usize)> {
     session.grant.as_ref().map_or(Ok(()), |grant| grant.check())?;
     let (requests, next) = intake.requests();
-    let needs_visit = |mut request: super::request::Args| {
+    let needs_visit = |mut request: Args| {
         table::find(request)
             .map_or_else(|_| request.flag("exec"), |(command, _)| command.needs_visit())
     };
@@ -250,7 +250,8 @@ async fn make_ready(broker: &Broker, tab: &Arc<Tab>, replies: Replies) -> Result
     if out.holes.is_empty() {
         return Ok(out.text);
     }
-    Box::pin(fill(broker, out, payloads.charged_to(tab))).await
+    let filled = Box::pin(fill(broker, out, payloads.charged_to(tab))).await;
+    filled.inspect_err(|error| tracing::error!(%error, "cannot read the messages of a reply"))
 }
 
 /// Gives the reply to a blocked command, once it is durable.

@@ -23,6 +23,8 @@ mod table;
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use self::clients::Clients;
+#[cfg(any(test, fuzzing))]
+pub use self::request::parse_all;
 use crate::broker::Broker;
 
 /// The version whose replies these are. Clients choose their commands by it.

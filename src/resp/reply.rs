@@ -20,6 +20,8 @@ pub struct Out {
     pub(super) locations: Vec<Location>,
     pub(super) entries: Vec<Handed>,
     hole_bytes: usize,
+    /// Its size before the reply that is being written.
+    pub earlier_bytes: usize,
 }
 
 pub(super) struct Hole {

@@ -6,7 +6,9 @@ use std::ops::Range;
 const MAX_LINE_BYTES: usize = 64 << 10;
 /// The longest line that gives a length.
 const MAX_HEADER_BYTES: usize = 24;
-pub const MAX_WORDS: usize = 1 << 20;
+const MAX_WORDS: usize = 1 << 20;
+/// The most requests that are found, and so run, at a time. Then others get their turn at the lock.
+const MAX_REQUESTS: usize = if cfg!(test) { 3 } else { 2048 };
 
 /// Whole requests, which share their storage, and after them perhaps the start of another.
 #[derive(Default)]
@@ -112,7 +114,9 @@ impl Parser {
     /// Finds the requests that have become whole, each of up to `max_bytes`. Those before a
     /// malformed one are kept, and the next call meets it again.
     pub fn parse(&mut self, max_bytes: usize) -> Result<(), Malformed> {
-        while let Some(&first) = self.requests.bytes.get(self.start) {
+        while self.requests.len() < MAX_REQUESTS
+            && let Some(&first) = self.requests.bytes.get(self.start)
+        {
             let is_whole =
                 if first == b'*' { self.array(max_bytes)? } else { self.inline(max_bytes)? };
             if !is_whole {
@@ -127,14 +131,15 @@ impl Parser {
         Ok(())
     }
 
-    /// Drops the whole requests.
+    /// Drops the whole requests. A long backlog is not moved up for each few that leave it.
     pub fn discard(&mut self) {
         let (Requests { bytes, words, ends }, gone) = (&mut self.requests, self.start as u32);
-        if gone > 0 {
+        let is_backlog = ends.len() == MAX_REQUESTS && self.start < bytes.len() / 2;
+        words.drain(..ends.last().copied().unwrap_or(0) as usize);
+        ends.clear();
+        if gone > 0 && !is_backlog {
             bytes.drain(..self.start);
-            words.drain(..ends.last().copied().unwrap_or(0) as usize);
             words.iter_mut().for_each(|word| *word = word.start - gone..word.end - gone);
-            ends.clear();
             (self.start, self.at) = (0, self.at - self.start);
         }
     }
@@ -280,7 +285,7 @@ fn split_line(mut line: &[u8]) -> Result<Vec<Vec<u8>>, Malformed> {
 }
 
 /// Every request in `input`, given to a parser `piece` bytes at a time, and how it ended.
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub fn parse_all(
     input: &[u8],
     piece: usize,
@@ -289,10 +294,14 @@ pub fn parse_all(
     let (mut parser, mut requests) = (Parser::default(), Vec::new());
     let end = input.chunks(piece).try_for_each(|piece| {
         parser.requests.bytes.extend_from_slice(piece);
-        let parsed = parser.parse(max_bytes);
-        requests.extend(parser.requests.from(0).map(|args| args.map(<[u8]>::to_vec).collect()));
-        parser.discard();
-        parsed
+        loop {
+            let (parsed, found) = (parser.parse(max_bytes), parser.requests.len());
+            requests.extend(parser.requests.from(0).map(|args| args.map(<[u8]>::to_vec).collect()));
+            parser.discard();
+            if found == 0 {
+                return parsed;
+            }
+        }
     });
     (requests, end)
 }
@@ -315,6 +324,12 @@ mod tests {
     fn arrays_and_lines_mix_and_empty_ones_are_passed_over() {
         let input = "*2\r\n$1\r\na\r\n$4\r\n\r\n*1\r\n\r\n*0\r\n*-1\r\nb  c\n*1\r\n$0\r\n\r\n*1\r\n$5\r\nha";
         assert_eq!(parsed(input), ["a|\r\n*1", "b|c", ""]);
+    }
+
+    #[test]
+    fn a_backlog_comes_out_whole_and_in_order() {
+        let requests = Vec::from_iter((0..20).map(|n| n.to_string()));
+        assert_eq!(parsed(&(requests.join("\n") + "\n")), requests);
     }
 
     #[test]

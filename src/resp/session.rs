@@ -24,10 +24,8 @@ use crate::{
     state::Watched,
 };
 
-/// A batch ends, and others get their turn at the lock, once its replies are this large,
+/// A batch ends, and others get their turn at the lock, once its replies are this large.
 pub const BATCH_BYTES: usize = 1 << 20;
-/// or it has run this many requests.
-const BATCH_REQUESTS: usize = 2048;
 
 pub struct Session {
     pub front: Arc<Front>,
@@ -115,10 +113,11 @@ impl Session {
         next: &mut usize,
     ) -> Out {
         let mut out = Out::new(self.resp3);
-        let end = requests.len().min(*next + BATCH_REQUESTS);
+        let end = requests.len();
         out.text.reserve(32 * (end - *next));
         self.take_messages(&mut out, BATCH_BYTES);
         while *next < end && out.size() < BATCH_BYTES && self.blocked.is_none() && !self.is_over {
+            out.earlier_bytes = out.size();
             *next += self.run_request(
                 visit.as_deref_mut(),
                 requests.get(*next),
@@ -155,7 +154,7 @@ impl Session {
             return 1;
         }
         let mark = out.mark();
-        let mut call = Call { command, args, out, pipeline, joined: 0, blocked: None };
+        let mut call = Call { command, request, args, out, pipeline, joined: 0, blocked: None };
         let outcome = match (command.run, visit.as_deref_mut()) {
             (Run::State(run), Some(visit)) => run(visit, &mut call),
             (Run::Both(run), Some(visit)) => run(self, visit, &mut call),

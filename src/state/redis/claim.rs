@@ -135,6 +135,7 @@ impl Txn<'_> {
             }
         }
         self.holder(origin, claim.consumer, 0);
+        self.state.traffic.delivered += swept.claimed.len() as u64;
         swept
     }
 
@@ -190,6 +191,7 @@ impl Txn<'_> {
             }
             released += 1;
         }
+        self.state.traffic.nacked += released as u64;
         Ok(released)
     }
 }

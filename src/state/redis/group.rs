@@ -134,7 +134,8 @@ impl Txn<'_> {
             }
             self.read_new(origin, read, budget).map(|new| batch.extend(new))
         });
-        if batches.iter().any(|batch| !batch.is_empty()) {
+        if let delivered @ 1.. = batches.iter().map(Vec::len).sum::<usize>() {
+            self.state.traffic.delivered += delivered as u64;
             return Ok(batches);
         }
         outcome?;
@@ -261,7 +262,9 @@ impl Txn<'_> {
         self.claim(Reserve::Consumer, ids.len(), 0)?;
         let before = self.facts().table(table).rows();
         ids.iter().for_each(|id| self.delete_row(table, *id));
-        Ok(before - self.facts().table(table).rows())
+        let acked = before - self.facts().table(table).rows();
+        self.state.traffic.acked += acked as u64;
+        Ok(acked)
     }
 
     /// Returns whether the consumer is new.

@@ -169,6 +169,7 @@ impl Txn<'_> {
         let at = self.beyond(target, to);
         self.share_into_list(address, target, at);
         self.cut_list(list, position.only());
+        self.state.traffic.delivered += 1;
         Ok(Some(Moved { payload, list: target, position: at }))
     }
 

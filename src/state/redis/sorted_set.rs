@@ -159,6 +159,7 @@ impl Txn<'_> {
             }
             added.score = Some(score);
         }
+        self.state.traffic.produced += added.new as u64;
         Ok(added)
     }
 
@@ -210,7 +211,9 @@ impl Txn<'_> {
             let len @ 1.. = self.members_of(set).len() else { continue };
             let count = budget.messages.min(len);
             let ranks = if from == End::Left { 0..count } else { len - count..len };
-            return Ok(Some((which, self.take_members(set, ranks, from, budget)?)));
+            let taken = self.take_members(set, ranks, from, budget)?;
+            self.state.traffic.delivered += taken.len() as u64;
+            return Ok(Some((which, taken)));
         }
         keys.iter().for_each(|key| self.want(key.as_ref(), Need::Member, None));
         Ok(None)

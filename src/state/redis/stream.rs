@@ -180,6 +180,7 @@ impl Txn<'_> {
                     return Deletion::NotFound;
                 }
                 self.delete_row(group, id);
+                self.state.traffic.acked += 1;
             }
             match references {
                 References::Respect if self.is_referenced(stream, id) => {
