@@ -3,6 +3,7 @@
 use crate::{
     broker::check::Inspection,
     model::{Content, Message},
+    resp::parse_all,
     sim::SimDisk,
     state::{Effect, Store},
     storage::{Index, forge},
@@ -58,6 +59,24 @@ pub fn payload(bytes: &[u8]) {
     assert_eq!(copy.body(), message.into_body());
 }
 
+/// Redis requests. They are the same however the bytes are split, and when written out and read back.
+pub fn redis_request(bytes: &[u8]) {
+    let [piece, limit, input @ ..] = bytes else { return };
+    let max_bytes = 1 << (limit % 20);
+    let whole = parse_all(input, usize::MAX, max_bytes);
+    assert_eq!(parse_all(input, usize::from(*piece) + 1, max_bytes), whole);
+
+    let mut written = Vec::new();
+    for words in &whole.0 {
+        assert!(!words.is_empty() && words.concat().len() <= max_bytes);
+        written.extend(format!("*{}\r\n", words.len()).bytes());
+        for word in words {
+            written.extend([format!("${}\r\n", word.len()).as_bytes(), word, b"\r\n"].concat());
+        }
+    }
+    assert_eq!(parse_all(&written, usize::MAX, usize::MAX), (whole.0, Ok(())));
+}
+
 #[cfg(test)]
 mod tests {
     use fastrand::Rng;
@@ -82,6 +101,15 @@ mod tests {
             let run = std::panic::catch_unwind(|| target(&bytes));
             assert!(run.is_ok(), "the input was {}", bytes.escape_ascii());
         }
+    }
+
+    #[test]
+    fn the_redis_parser_survives_mutations_of_real_requests() {
+        let sample =
+            b"\x02\x06*2\r\n$4\r\nECHO\r\n$2\r\n\r\n\r\n*0\r\na \"b\\x41\" 'c'\r\n*1\r\n$0\r\n\r\n";
+        seeds(10 * setting("STOWQ_FUZZ_SEEDS").unwrap_or(4), |seed| {
+            mutate(redis_request, &[sample.to_vec()], &mut Rng::with_seed(seed));
+        });
     }
 
     #[test]

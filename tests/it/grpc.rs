@@ -9,7 +9,7 @@ mod transport;
 
 use serde_json::{Value, json};
 
-use self::dynamic::each;
+pub use self::{calls::damage, dynamic::each};
 use crate::harness::{Broker, Client};
 
 fn start() -> (Broker, Client) {

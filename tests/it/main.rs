@@ -9,3 +9,4 @@ mod example;
 mod grpc;
 mod harness;
 mod operating;
+mod redis;

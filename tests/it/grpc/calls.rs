@@ -325,7 +325,7 @@ async fn keys_are_listed_by_pattern_and_deleted() {
 }
 
 /// Changes one byte of every copy of `body` in the log of a running broker.
-fn damage(broker: &Broker, body: &str) {
+pub fn damage(broker: &Broker, body: &str) {
     for file in fs::read_dir(broker.data_dir.join("log")).unwrap().map(|file| file.unwrap().path())
     {
         let mut start = vec![0; 1 << 20];

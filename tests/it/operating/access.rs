@@ -1,6 +1,8 @@
 //! Tokens and rights. The walks take their lists from the API's descriptors and from the broker, so
 //! a new call, operation or route fails them until it is given a line here.
 
+mod redis;
+
 use std::{collections::BTreeSet, os::unix::fs::PermissionsExt};
 
 use serde_json::json;
