@@ -6,7 +6,14 @@ from typing import Any
 
 import pytest
 
-from processes import Arg, Program, Redis, Stowq
+from processes import ROOT, Arg, Program, Redis, Stowq
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    default = ROOT / "tests/interop/.cache/redis-source"
+    parser.addoption(
+        "--redis-source", default=default, help="a source tree of Redis, for its tests"
+    )
 
 
 @pytest.fixture

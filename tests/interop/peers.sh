@@ -6,7 +6,7 @@ interop=$PWD/tests/interop
 cache=$interop/.cache
 conda_packages=(redis-server=8.8 grpcurl=1.9 buf=1.66)
 # program:package
-apt_packages=(shellcheck:shellcheck chromium:chromium systemd-analyze:systemd)
+apt_packages=(shellcheck:shellcheck chromium:chromium systemd-analyze:systemd tclsh:tcl)
 
 # once NAME WANTED COMMAND...: runs COMMAND unless it last succeeded for the same WANTED.
 once() {
@@ -54,6 +54,7 @@ mkdir -p "$cache"
 install_apt
 once conda "${conda_packages[*]}" install_conda
 once promtool debian install_promtool
+once redis-source debian "$interop/redis-source" "$cache/redis-source"
 once python "$(cksum <"$interop/requirements.txt")" install_python
 once node "$(cksum <"$interop/package-lock.json")" npm ci --prefix "$interop" --loglevel error --no-audit --no-fund
 PATH=$cache/python/bin:$cache/conda/bin:$interop/node_modules/.bin:$cache/prometheus/usr/bin:$PATH
