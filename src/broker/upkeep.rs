@@ -221,6 +221,10 @@ fn finish_checkpoint(engine: &Engine, checkpoint: Checkpoint) -> Result<()> {
     let saved = checkpoint.write(&engine.index)?;
     // The manifest is the witness to how far the log reached when the index is not there to be.
     engine.log.advance(0, frame.index).map_err(Error::in_file("writing the manifest"))?;
+    let free_bytes = engine.core.lock().tail.space.free_bytes();
+    if engine.index.size()? > free_bytes / 8 {
+        engine.index.compact(&*engine.disk).map_err(Error::in_file("compacting the index"))?;
+    }
     let index_bytes = engine.index.size()?;
     let mut core = engine.core.lock();
     core.state.store.saved(&saved);

@@ -51,6 +51,8 @@ struct Machine {
     /// What the table held before its last batch.
     older_table: Rows,
     table_in_doubt: bool,
+    /// All that was written to the table, which reports that as its size and never shrinks.
+    table_written_bytes: u64,
     /// How many calls succeed before the fault.
     armed: Option<(u32, Fault)>,
     faults: u64,
@@ -150,6 +152,7 @@ impl SimDisk {
             table: Rows::new(),
             older_table: Rows::new(),
             table_in_doubt: false,
+            table_written_bytes: 0,
             armed: None,
             faults: 0,
         };
@@ -306,7 +309,7 @@ impl Disk for SimDisk {
     fn remove_table(&self) -> io::Result<()> {
         let mut machine = self.call()?;
         machine.older_table = std::mem::take(&mut machine.table);
-        machine.table_in_doubt = false;
+        (machine.table_in_doubt, machine.table_written_bytes) = (false, 0);
         Ok(())
     }
 }
@@ -406,7 +409,9 @@ impl Table for SimTable {
 
     fn write(&self, batch: Records) -> io::Result<()> {
         let mut machine = self.0.call()?;
-        machine.claim(batch.iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum())?;
+        let bytes: usize = batch.iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum();
+        machine.claim(bytes)?;
+        machine.table_written_bytes += bytes as u64;
         machine.older_table = machine.table.clone();
         for (key, value) in batch {
             match value {
@@ -418,7 +423,8 @@ impl Table for SimTable {
     }
 
     fn size(&self) -> io::Result<u64> {
-        Ok(self.0.call()?.table_bytes())
+        let machine = self.0.call()?;
+        Ok(machine.table_written_bytes.max(machine.table_bytes()))
     }
 
     fn set_in_doubt(&self, in_doubt: bool) -> io::Result<()> {

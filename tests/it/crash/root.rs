@@ -131,3 +131,13 @@ async fn power_cuts_on_a_full_file_system_lose_nothing_and_bring_nothing_back() 
     space::consume(&broker, 768).await;
     survive(&mut broker, setting("STOWQ_POWER_CUTS", 15) / 3, |_, _| volume.cut_power()).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs root"]
+async fn the_index_of_tiny_messages_does_not_keep_a_file_system_full() {
+    let volume = Volume::new(16 << 20);
+    let mut broker = volume.broker(&[]);
+    space::fill_and_drain_tiny_messages(&broker).await;
+    space::fill(&broker).await;
+    broker.stop();
+}

@@ -24,10 +24,14 @@ fn push(count: usize) -> PushRequest {
 /// Pushes until that is refused, and returns how many messages fit. A disk that was full a moment
 /// ago is given time to be reclaimed.
 pub async fn fill(broker: &Broker) -> usize {
+    fill_with(broker, push(32)).await
+}
+
+async fn fill_with(broker: &Broker, batch: PushRequest) -> usize {
     let (mut list, began, mut stored) = (broker.client().list(), Instant::now(), 0);
     loop {
-        match list.push(push(32)).await {
-            Ok(_) => stored += 32,
+        match list.push(batch.clone()).await {
+            Ok(_) => stored += batch.messages.len(),
             refused => {
                 assert_eq!(failure(refused), (Code::ResourceExhausted, "DISK_FULL".into()));
                 if stored > 0 {
@@ -90,6 +94,30 @@ async fn a_spent_budget_refuses_producers_drains_and_recovers_unaided() {
         assert!(size_of_dir(&broker.data_dir) <= 8 << 20);
         drain(&broker, stored).await;
     }
+}
+
+/// The index of these is nearly as large as their log, and sled's files grow as they are popped.
+pub async fn fill_and_drain_tiny_messages(broker: &Broker) {
+    let batch = PushRequest { messages: vec![message("x"); 5_000], ..push(0) };
+    let (mut left, mut list) = (fill_with(broker, batch).await, broker.client().list());
+    while left > 0 {
+        let pop = PopRequest { keys: vec!["bulk".into()], max: 5_000, ..Default::default() };
+        let popped = list.pop(pop).await.unwrap().into_inner().messages.len();
+        assert!(popped > 0, "{left} messages are missing");
+        left -= popped;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_index_gives_its_share_of_a_budget_back() {
+    let broker = Broker::start_with(&["--max-disk", "8MiB"]);
+    fill_and_drain_tiny_messages(&broker).await;
+    let began = Instant::now();
+    while size_of_dir(&broker.data_dir.join("index")) > 2 << 20 {
+        assert!(began.elapsed().as_secs() < 60, "the index stays large");
+        time::sleep(Duration::from_millis(20)).await;
+    }
+    fill(&broker).await;
 }
 
 fn resident_bytes(broker: &Broker) -> u64 {
