@@ -125,6 +125,18 @@ fn consumers_drain_a_disk_that_another_program_keeps_full() {
 }
 
 #[test]
+fn spares_keep_their_size_when_another_program_has_filled_the_disk() {
+    let disk = SimDisk::new(0);
+    disk.set_capacity(24 << 20);
+    let mut rig = Rig::open(disk.clone(), SimClock::new(), Config::default(), 0).unwrap();
+    rig.run(|txn| txn.push(b"jobs", None, &[BODY])).unwrap();
+    disk.set_capacity(disk.used_bytes());
+    rig.reopen().unwrap();
+    let spares = disk.files().into_iter().filter(|name| name.ends_with(".spare"));
+    assert_eq!(Vec::from_iter(spares.map(|name| disk.file(&name).len())), [1 << 20; 3]);
+}
+
+#[test]
 fn a_message_of_several_segments_can_still_be_moved_on_a_full_disk() {
     let mut queue = Queue::new(Kind::List, 2 * DISK_BYTES, None);
     let large = vec![1; 6 * SEGMENT_BYTES as usize];

@@ -102,7 +102,8 @@ impl Log {
             save_torn(&*disk, newest, end);
         }
         let log_bytes = found.segments.iter().map(|segment| u64::from(segment.size)).sum();
-        let space = Space::new(disk.clone(), config, log_bytes, found.leftovers)?;
+        let former_bytes = found.segments.last().map_or(0, |segment| segment.header.size);
+        let space = Space::new(disk.clone(), config, log_bytes, former_bytes, found.leftovers)?;
         let segments = found.segments.into_iter().map(|segment| (segment.header.number, segment));
         let log = Self {
             disk,

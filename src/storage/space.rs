@@ -66,18 +66,23 @@ fn spare_number(name: &str) -> Option<u64> {
 }
 
 impl Space {
-    /// Takes over `leftovers` as spares.
+    /// Takes over `leftovers` as spares. They were made for segments of `former_segment_bytes`.
     pub fn new(
         disk: Arc<dyn Disk>,
         config: SpaceConfig,
         log_bytes: u64,
+        former_segment_bytes: u32,
         leftovers: Vec<String>,
     ) -> io::Result<Self> {
         let files: Vec<_> =
             leftovers.iter().map(|name| disk.open(name)).collect::<io::Result<_>>()?;
         let held: u64 = files.iter().map(|file| file.size()).sum::<io::Result<_>>()?;
         let max_bytes = config.max_bytes.unwrap_or(u64::MAX);
-        let capacity = max_bytes.min(disk.free_bytes()?.saturating_add(log_bytes + held));
+        // Spares are not shrunk because others have filled the disk: they must still hold what
+        // reclaim moves out of the segments there are.
+        let former = if held > 0 { 16 * u64::from(former_segment_bytes) } else { 0 };
+        let capacity =
+            disk.free_bytes()?.saturating_add(log_bytes + held).max(former).min(max_bytes);
         let fitting = 1 << (capacity / 16).clamp(MIN_SEGMENT_BYTES, MAX_SEGMENT_BYTES).ilog2();
         let mut space = Self {
             disk,
