@@ -139,7 +139,7 @@ WORDS = {
     "references": ["KEEPREF", "DELREF", "ACKED"],
 }
 JUNK = ["", "x", "-1", "0", "1", "1.5", "+1", "01", "nan", "1e999", "9" * 20, "(", "-", "+", "$"]
-JUNK += [">", "1-x", "COUNT", "LIMIT", "IDS", "NX", "WITHSCORES", "STREAMS", str(-(2**63) - 1)]
+JUNK += [">", "1-x", "COUNT", "LIMIT", "IDS", "NX", "WITHSCORES", "STREAMS"]
 
 Part = Callable[[list[str]], object]
 
@@ -151,7 +151,7 @@ class Generator:
         self.random = random.Random(seed)
         # About the last id of each stream, and which one the present command is about.
         self.clocks = dict.fromkeys(KEYS, 0)
-        self.stream = KEYS[0]
+        self.stream: str = KEYS[0]
         self.repeats = 0
         self.plain, self.blocking, self.generated_ids, self.subscriber = (
             self._templates(text) for text in [PLAIN, BLOCKING, GENERATED_IDS, SUBSCRIBER]

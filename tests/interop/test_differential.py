@@ -106,8 +106,10 @@ def exchange(wires, commands):
 @pytest.mark.timeout(120 + COMMANDS // 500)
 @pytest.mark.parametrize("protocol", [2, 3])
 def test_replies_agree_with_redis(start_stowq, start_redis, protocol):
-    # Small segments make reclaim part of the test, and a fast tick ends Redis's waits promptly.
-    stowq, redis = start_stowq("--segment-size", "256KiB"), start_redis("--hz", "500")
+    # Small segments make reclaim part of the test.
+    stowq = start_stowq("--segment-size", "256KiB")
+    # A fast tick ends Redis's waits promptly, and its ACKED trims are exact only within one node.
+    redis = start_redis("--hz", 500, "--stream-node-max-entries", 0, "--stream-node-max-bytes", 0)
     generator, faults = Generator(SEED * 10 + protocol), random.Random(SEED)
     sent, restarts, history = 0, 0, []
     while sent < COMMANDS // 2:
