@@ -96,9 +96,10 @@ fn write_fields(out: &mut Out, message: &Message) {
 }
 
 impl Out {
-    /// The count stops at its highest value, which Redis writes with more digits.
+    /// `XNACK` sets the count to its highest value and steps back from there. Redis's is wider.
     pub fn attempts(&mut self, attempts: u32) {
-        self.int(if attempts == u32::MAX { i64::MAX } else { attempts.into() });
+        let below_highest = u16::try_from(u32::MAX - attempts);
+        self.int(below_highest.map_or(attempts.into(), |below| i64::MAX - i64::from(below)));
     }
 }
 

@@ -118,7 +118,7 @@ SUBSCRIBER = """
 LISTS, SETS, STREAMS = ["l1", "l2", "l\xff"], ["z1", "z2"], ["s1", "s2"]
 KEYS = [*LISTS, *SETS, *STREAMS, "future"]
 SCORES = [*map(str, range(-2, 6)), "0.1", "-2.5", "1.798908E12", "1e-7", "3e20", "inf", "-inf"]
-WORDS = {
+WORDS: dict[str, list[str]] = {
     "key": KEYS,
     "list": LISTS * 30 + KEYS,
     "set": SETS * 40 + KEYS,

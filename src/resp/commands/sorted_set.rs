@@ -44,6 +44,10 @@ pub fn add(txn: &mut Txn, Call { args, out, .. }: &mut Call) -> Outcome {
 
 pub fn increment(txn: &mut Txn, call: &mut Call) -> Outcome {
     let [key, amount, member] = call.args.words()?;
+    // Redis reads it as a `ZADD`, which is then left without its score.
+    if ["nx", "xx", "gt", "lt", "incr", "ch"].iter().any(|flag| is(amount, flag)) {
+        return Err(SYNTAX);
+    }
     let rule = ScoreRule { increment: true, ..ScoreRule::default() };
     call.out.maybe(txn.add_members(key, &[(float(amount)?, member)], rule)?.score, Out::score);
     Ok(())
