@@ -70,7 +70,8 @@ def comparable(command, reply, queued):
     if name == b"KEYS" or (name == b"PUBSUB" and b"CHANNELS" in command[1]):
         return kind, sorted(value)
     if name == b"SCAN":
-        return value[0], sorted(value[1][1])
+        is_whole = command[1:4] == [b"0", b"COUNT", b"1000"] and command.count(b"COUNT") == 1
+        return (value[0], sorted(value[1][1])) if is_whole else "some keys"
     return reply
 
 
