@@ -96,6 +96,12 @@ impl Reclaim {
             return (otherwise, None);
         }
 
+        // Payloads are read from the file, which a sealed frame may not have reached yet.
+        let successor = engine.log.segment(segment + 1).expect("it has a sealed frame");
+        if successor.header.first_index - 1 > engine.durable_through() {
+            return (Next::AwaitFrame(successor.header.first_index - 1), None);
+        }
+
         let few_bytes = (core.tail.space.segment_bytes / 32) as usize;
         let slice_bytes = few_bytes.max(MIN_SLICE_BYTES).min(core.tail.room_bytes());
         let (stragglers, total_bytes) = core.state.store.stragglers(segment, slice_bytes);

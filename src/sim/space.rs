@@ -137,6 +137,22 @@ fn spares_keep_their_size_when_another_program_has_filled_the_disk() {
 }
 
 #[test]
+fn reclaim_copies_nothing_out_of_a_segment_that_is_not_yet_written() {
+    let (mut rig, large) = (Rig::new(), vec![1; 58_000]);
+    drop(rig.begin(|txn| txn.push(b"idle", None, &[BODY])));
+    for _ in 0..2 {
+        drop(rig.begin(|txn| {
+            txn.push(b"jobs", None, &[&large[..]])?;
+            txn.pop(&["jobs"], None, Budget::count(1))
+        }));
+    }
+    rig.rest();
+    assert!(rig.segments()[0] > 1);
+    let idle = rig.run(|txn| txn.list_range(b"idle", None, 0, Budget::count(1))).unwrap();
+    assert_eq!(rig.bodies(idle)[0].as_bytes(), BODY);
+}
+
+#[test]
 fn a_message_of_several_segments_can_still_be_moved_on_a_full_disk() {
     let mut queue = Queue::new(Kind::List, 2 * DISK_BYTES, None);
     let large = vec![1; 6 * SEGMENT_BYTES as usize];
