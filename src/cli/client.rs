@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use hyper_util::{client::legacy::connect::HttpConnector, rt::TokioIo};
 use tonic::{
     Code, Request, Status,
     metadata::AsciiMetadataValue,
@@ -15,6 +16,7 @@ use tonic::{
     transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity},
 };
 use tonic_types::StatusExt;
+use tower::ServiceExt;
 
 use crate::proto::{
     admin_service_client::AdminServiceClient, batch_service_client::BatchServiceClient,
@@ -22,6 +24,7 @@ use crate::proto::{
     import_service_client::ImportServiceClient, list_service_client::ListServiceClient,
     pub_sub_service_client::PubSubServiceClient, stream_service_client::StreamServiceClient,
 };
+use crate::server::Cork;
 
 /// The most messages, ids or receipts that one call may carry.
 pub const MAX_BATCH: u32 = 10_000;
@@ -112,7 +115,11 @@ impl Options {
             endpoint = endpoint.tls_config(tls).context("the certificates cannot be used")?;
             advice = " over TLS";
         }
-        let channel = endpoint.connect().await;
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let corked = tcp.map_response(|socket| TokioIo::new(Cork::new(socket.into_inner())));
+        let channel = endpoint.connect_with_connector(corked).await;
         let channel = channel.with_context(|| format!("no broker answers at {server}{advice}"))?;
         Ok(Client { transport: InterceptedService::new(channel, bearer) })
     }

@@ -1,13 +1,14 @@
 //! Puts a broker behind its listeners, and stops it cleanly.
 
 mod config;
+mod cork;
 mod credentials;
 mod listener;
 mod workers;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-pub use self::config::Config;
+pub use self::{config::Config, cork::Cork};
 use self::{
     credentials::Credentials,
     listener::{Connections, Listener, Protocol},
@@ -22,7 +23,7 @@ use crate::{
 /// How long replies under way get to reach their clients when the broker stops.
 const DRAIN: Duration = Duration::from_secs(2);
 /// How often what no request sets off is looked at: stalled subscribers, and file descriptors.
-const ROUND: Duration = Duration::from_millis(250);
+const ROUND: Duration = Duration::from_millis(500);
 
 /// A broker that is serving.
 ///
@@ -104,7 +105,8 @@ impl Server {
                 Box::pin(api.clone().call_within(path, request, grant, tab))
             }),
         );
-        connections.listen(grpc, move |stream, peer| service.clone().serve(stream, peer));
+        connections
+            .listen(grpc, move |stream, peer| service.clone().serve(Cork::new(stream), peer));
         if let Some(redis) = redis {
             let front = resp::Front::new(broker.clone(), redis.address);
             connections.listen(redis, move |stream, peer| {
