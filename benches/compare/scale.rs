@@ -29,6 +29,17 @@ pub async fn run(bench: &Bench) {
         let run = async |it: &mut Server| Ok(vec![memory(it, entries * 10, 256.0).await?]);
         bench.rounds(1, "scale/huge", &[Grpc], run).await;
     }
+    for (what, kind, keys) in
+        [("delayed messages", Kind::Delayed, 1), ("messages in 100000 lists", Kind::List, 100_000)]
+    {
+        let run = async |server: &mut Server| {
+            let (place, count) = (Place { keys, ..Place::new(kind, "bench") }, entries / 10);
+            fill(&server.target(), &place, load(8, 1000), Until::Count(count)).await?;
+            let row = format!("resident memory with {count} {what}");
+            Ok(vec![Sample::new(row, server.resident_mb()?, Unit::Megabytes)])
+        };
+        bench.compare(&format!("scale/memory-{keys}"), &peers_too, run).await;
+    }
     bench.compare("scale/cold", &[Grpc], async |it| cold(it, entries / 2).await).await;
 }
 

@@ -254,7 +254,8 @@ async fn retries(server: &Server, count: u64) -> Result<Vec<Sample>> {
             Sample::quantile(format!("{call} with none"), clean, 0.5),
         ]
     });
-    Ok(samples.collect())
+    let row = format!("resident memory with {count} waiting and {count} dead");
+    Ok(samples.chain([Sample::new(row, server.resident_mb()?, Unit::Megabytes)]).collect())
 }
 
 async fn idle(server: &Server, duration: Duration) -> Result<Vec<Sample>> {

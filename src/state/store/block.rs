@@ -66,9 +66,10 @@ impl Summary {
         self.len <= if cfg!(test) { 2 } else { 32 }
     }
 
-    /// A block this long takes no more at its ends. Tests keep blocks tiny, so that splitting,
-    /// saving and evicting them is routine.
-    pub const FULL: usize = if cfg!(test) { 8 } else { 1024 };
+    /// A block this long takes no more at its ends. Whatever its cache's size, sled keeps some
+    /// thousands of records in RAM, so they must be small. Tests keep blocks tiny, so that
+    /// splitting, saving and evicting them is routine.
+    pub const FULL: usize = if cfg!(test) { 8 } else { 512 };
 
     /// About what its entries take in RAM.
     pub fn ram_bytes(&self) -> usize {

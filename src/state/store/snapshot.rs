@@ -9,7 +9,7 @@ use super::{
 };
 
 /// A checkpoint is due once this much could leave RAM by it.
-const STALE_BYTES: usize = if cfg!(test) { 4 << 10 } else { 8 << 20 };
+const STALE_BYTES: usize = if cfg!(test) { 4 << 10 } else { 6 << 20 };
 /// About what a page of facts takes in the index.
 const PAGE_BYTES: usize = 12 << 10;
 
