@@ -54,7 +54,8 @@ impl Position {
     /// `ms-seq`, made without the formatting machinery, since every appended entry needs one.
     pub fn to_text(self) -> String {
         let (mut ms, mut seq) = (itoa::Buffer::new(), itoa::Buffer::new());
-        [ms.format(self.ms), "-", seq.format(self.seq)].concat()
+        let (ms, seq) = (ms.format(self.ms), seq.format(self.seq));
+        String::with_capacity(ms.len() + 1 + seq.len()) + ms + "-" + seq
     }
 }
 

@@ -173,6 +173,14 @@ macro_rules! fact {
 impl Facts {
     pub(super) fn put(&mut self, stored: Stored) {
         match self.slot(&stored.fact.id()) {
+            // A fact that is only restated keeps its place in every lookup.
+            Some(slot) if self.slab[slot].fact == stored.fact => {
+                let old = self.slab.change(slot);
+                self.lookups.live_bytes =
+                    self.lookups.live_bytes - old.log_bytes() + stored.log_bytes();
+                (old.payload, old.home) = (stored.payload, stored.home);
+                self.slab.note_home(slot);
+            }
             Some(slot) => self.change_slot(slot, |old| *old = stored),
             None => {
                 let slot = self.slab.insert(stored);

@@ -102,7 +102,9 @@ impl SortedSet {
     /// See [`Facts::prefetch_members`](super::Facts::prefetch_members).
     pub(super) fn prefetch(&self, ranks: Range<usize>) {
         for ((_, name), (_, hash)) in self.ranked.range(ranks) {
-            black_box((name.first().copied(), name.last().copied()));
+            black_box(
+                [0, name.len() / 2, name.len().wrapping_sub(1)].map(|at| name.get(at).copied()),
+            );
             black_box(self.find_hashed(*hash, |_| true));
         }
     }
