@@ -3,8 +3,6 @@
 //! The library gives Rust programs the gRPC clients in [`proto`], and a [`Server`] to run in their
 //! own process, as in a test.
 
-#![allow(dead_code)]
-
 mod broker;
 #[doc(hidden)]
 pub mod cli;

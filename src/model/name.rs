@@ -132,6 +132,7 @@ pub struct Source {
 }
 
 impl Source {
+    #[cfg(test)]
     pub fn key(key: impl AsRef<[u8]>) -> Self {
         Self { key: Name::new(key), group: None }
     }

@@ -1,7 +1,5 @@
 //! Tests of the real binary, through its interfaces. They share one executable and one harness.
 
-#![allow(dead_code)]
-
 mod architecture;
 mod cli;
 mod crash;
