@@ -5,7 +5,7 @@ use std::{
     net::SocketAddr,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -19,9 +19,18 @@ pub struct Client {
     pub address: SocketAddr,
     pub opened: Instant,
     pub peer: Arc<Peer>,
-    /// Whether it has a waiter in the broker.
-    pub is_blocked: AtomicBool,
+    pub blocking: Mutex<Blocking>,
     pub details: Mutex<Details>,
+}
+
+/// How far a blocking command has come.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Blocking {
+    #[default]
+    No,
+    /// It found nothing, and is yet to take its place among the waiters.
+    Soon,
+    Waiting,
 }
 
 #[derive(Default)]
@@ -34,6 +43,11 @@ pub struct Details {
 }
 
 impl Client {
+    /// If so, it is served before any client that blocks on the same key afterwards.
+    pub fn is_blocked(&self) -> bool {
+        *self.blocking.lock() == Blocking::Waiting
+    }
+
     pub fn subscriptions(&self) -> [usize; 3] {
         self.details.lock().subscriptions
     }
@@ -51,10 +65,10 @@ pub struct Clients {
 
 impl Clients {
     pub fn add(&self, address: SocketAddr, peer: Arc<Peer>) -> Arc<Client> {
-        let (id, (is_blocked, details)) =
+        let (id, (blocking, details)) =
             (self.last_id.fetch_add(1, Relaxed) + 1, Default::default());
         let client =
-            Arc::new(Client { id, address, opened: Instant::now(), peer, is_blocked, details });
+            Arc::new(Client { id, address, opened: Instant::now(), peer, blocking, details });
         self.open.lock().insert(id, client.clone());
         client
     }

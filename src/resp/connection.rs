@@ -1,13 +1,7 @@
 //! One connection. It reads and runs the next batch while earlier ones await their sync, and sends
 //! their replies in order.
 
-use std::{
-    collections::VecDeque,
-    net::SocketAddr,
-    pin::pin,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::VecDeque, mem::take, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::future::{Fuse, FusedFuture, FutureExt};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -16,7 +10,7 @@ use super::{
     Front,
     args::Refusal,
     call::Blocked,
-    clients::Client,
+    clients::{Blocking, Client},
     fill::fill,
     intake::Intake,
     outlet::{Outlet, has_room},
@@ -117,7 +111,7 @@ async fn converse(
             ending.set(end(broker, grant.clone()).fuse());
         }
         if let Some(blocked) = session.blocked.take() {
-            client.is_blocked.store(true, Relaxed);
+            *client.blocking.lock() = Blocking::Soon;
             waiting.set(
                 Box::pin(wait(broker, session.rights(), client.clone(), session.resp3, blocked))
                     .fuse(),
@@ -134,7 +128,7 @@ async fn converse(
                     session.is_over = true;
                 }
             }
-        } else if intake.has_ended && client.is_blocked.swap(false, Relaxed) {
+        } else if intake.has_ended && take(&mut *client.blocking.lock()) != Blocking::No {
             // A waiter whose client has gone takes nothing.
             waiting.set(Fuse::terminated());
             session.is_over = true;
@@ -268,7 +262,7 @@ async fn wait(
         let mark = out.mark();
         let outcome = attempt(txn, &mut out);
         let waits = txn.wants.as_ref().is_some_and(|wants| !wants.is_empty());
-        waiter.is_blocked.store(waits, Relaxed);
+        *waiter.blocking.lock() = if waits { Blocking::Waiting } else { Blocking::No };
         match outcome {
             _ if waits => {}
             Ok(true) => {}
@@ -278,7 +272,7 @@ async fn wait(
         Ok(out)
     });
     let waited = waited.await;
-    client.is_blocked.store(false, Relaxed);
+    *client.blocking.lock() = Blocking::No;
     waited.unwrap_or_else(|error| {
         let mut out = Out::new(resp3);
         out.error(error.into());

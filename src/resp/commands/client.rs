@@ -1,6 +1,6 @@
 //! The connection itself.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use super::prelude::*;
 use crate::{
@@ -162,7 +162,7 @@ pub fn set_info(session: &mut Session, call: &mut Call) -> Outcome {
 }
 
 fn describe(session: &Session, client: &Client) -> String {
-    let flags = match (client.is_blocked.load(Relaxed), client.is_subscribed()) {
+    let flags = match (client.is_blocked(), client.is_subscribed()) {
         (false, false) => "N",
         (true, false) => "b",
         (false, true) => "P",

@@ -1,9 +1,6 @@
 //! What the server says of itself.
 
-use std::{
-    sync::atomic::Ordering::Relaxed,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::prelude::*;
 use crate::resp::{
@@ -31,7 +28,7 @@ pub fn info(session: &mut Session, visit: &mut Visit, call: &mut Call) -> Outcom
     let clients = format!(
         "connected_clients:{} blocked_clients:{} pubsub_clients:{}",
         clients.len(),
-        clients.iter().filter(|client| client.is_blocked.load(Relaxed)).count(),
+        clients.iter().filter(|client| client.is_blocked()).count(),
         clients.iter().filter(|client| client.is_subscribed()).count(),
     );
     let keyspace = format!("db0:keys={keys},expires=0,avg_ttl=0");
