@@ -22,6 +22,9 @@ const PACE: u64 = 4;
 const MIN_SLICE_BYTES: usize = 128 << 10;
 /// Beyond that it copies one slice this often, so that it also finishes on a quiet broker.
 const TRICKLE_MS: u64 = 10;
+/// Bulk copying waits for this many dead segments more than the live bytes alone call for. Much of
+/// what it would move sooner is about to be consumed.
+const SLACK_SEGMENTS: u64 = 6;
 /// Writers are slowed when dead bytes exceed live ones by this many segments.
 const MAX_EXCESS_SEGMENTS: u64 = 10;
 const RETRY_MS: u64 = 1_000;
@@ -136,7 +139,9 @@ impl Reclaim {
         let is_starved = !space.has(Reserve::Consumer);
         let tolerated = match is_starved {
             true => segment_bytes / 2,
-            false => (live_bytes / 4 * 3).min(space.free_bytes()).max(2 * segment_bytes),
+            false => (live_bytes / 4 * 3 + SLACK_SEGMENTS * segment_bytes)
+                .min(space.free_bytes())
+                .max(2 * segment_bytes),
         };
         if dead_bytes <= tolerated {
             return None;
