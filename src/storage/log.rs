@@ -28,6 +28,8 @@ const MAX_GAP_BYTES: u32 = 512;
 /// A sync into blocks never written before must also write the file's own metadata, which
 /// dominates a small frame's cost. So a small frame writes zeros ahead, for those that follow.
 const SMALL_FRAME_BYTES: usize = 256 << 10;
+/// It takes this many small frames in a row, since a large one would overwrite the zeros unused.
+const SMALL_RUN: u32 = 8;
 static ZEROS: [u8; 512 << 10] = [0; _];
 
 /// A payload as it was read.
@@ -79,8 +81,10 @@ pub struct Log {
     manifest: Mutex<ManifestFile>,
     /// Includes the segment that the tail is about to begin, and those retired but still pinned.
     segments: RwLock<BTreeMap<u32, Segment>>,
-    /// How far the segment being written has been written before. Only the writer uses it.
+    /// How far the segment being written has been written before, and how many small frames have
+    /// followed the last large one. Only the writer uses them.
     prewritten: AtomicU32,
+    small_frames: AtomicU32,
 }
 
 impl Log {
@@ -111,6 +115,7 @@ impl Log {
             manifest: Mutex::new(manifest),
             segments: RwLock::new(segments.collect()),
             prewritten: AtomicU32::new(0),
+            small_frames: AtomicU32::new(SMALL_RUN),
         };
         Ok((log, space))
     }
@@ -182,7 +187,10 @@ impl Log {
             self.segment(frame.id.segment).expect("the tail adopted it");
         file.write_at(&frame.bytes, frame.id.offset.into())?;
         let end = frame.id.offset + frame.bytes.len() as u32;
-        if frame.bytes.len() < SMALL_FRAME_BYTES && end >= self.prewritten.load(Relaxed) {
+        let is_small = frame.bytes.len() < SMALL_FRAME_BYTES;
+        let run = if is_small { SMALL_RUN.min(self.small_frames.load(Relaxed) + 1) } else { 0 };
+        self.small_frames.store(run, Relaxed);
+        if run == SMALL_RUN && end >= self.prewritten.load(Relaxed) {
             let ahead = header.size.saturating_sub(end).min(ZEROS.len() as u32);
             file.write_at(&ZEROS[..ahead as usize], end.into())?;
             self.prewritten.store(end + ahead, Relaxed);
