@@ -38,6 +38,10 @@ impl Homed for Stored {
     fn home(&self) -> u32 {
         self.home
     }
+
+    fn record_bytes(&self) -> usize {
+        self.fact.log_bytes() + size_of::<Location>()
+    }
 }
 
 impl Stored {

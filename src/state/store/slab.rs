@@ -8,9 +8,17 @@ pub type Slot = u32;
 
 pub type Values<T> = Arc<Vec<Option<T>>>;
 
+/// What a page is taken to need in the index, unless its values say that it is more.
+const PAGE_BYTES: usize = 12 << 10;
+
 pub trait Homed: Clone {
     /// No later than the oldest segment that the value depends on.
     fn home(&self) -> u32;
+
+    /// About what it takes in the index, if that can be much. It hardly changes.
+    fn record_bytes(&self) -> usize {
+        0
+    }
 }
 
 struct Page<T> {
@@ -18,12 +26,14 @@ struct Page<T> {
     vacant: Vec<u16>,
     /// No later than any value's home.
     home: u32,
+    record_bytes: usize,
     changed: bool,
 }
 
 impl<T> Default for Page<T> {
     fn default() -> Self {
-        Self { values: Arc::default(), vacant: Vec::new(), home: u32::MAX, changed: false }
+        let (values, vacant) = Default::default();
+        Self { values, vacant, home: u32::MAX, record_bytes: 0, changed: false }
     }
 }
 
@@ -91,6 +101,7 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
         let number = self.with_room.first().copied().unwrap_or_else(|| self.add_page());
         let page = self.mark(number);
         page.home = page.home.min(value.home());
+        page.record_bytes += value.record_bytes();
         let values = Arc::make_mut(&mut page.values);
         let at = page.vacant.pop().map_or(values.len(), usize::from);
         match values.get_mut(at) {
@@ -107,6 +118,7 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
         let page = self.mark(slot / PAGE);
         let values = Arc::make_mut(&mut page.values);
         let value = values[(slot % PAGE) as usize].take().expect("the slot is in use");
+        page.record_bytes = page.record_bytes.saturating_sub(value.record_bytes());
         let may_have_been_full = page.vacant.is_empty();
         page.vacant.push((slot % PAGE) as u16);
         if page.vacant.len() == values.len() {
@@ -137,8 +149,10 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
         slots
     }
 
-    pub fn changed_pages(&self) -> usize {
-        self.changed.len()
+    /// About what the changed pages take in the index.
+    pub fn changed_bytes(&self) -> usize {
+        let pages = self.changed.iter().map(|number| &self.pages[*number as usize]);
+        pages.map(|page| page.record_bytes.max(PAGE_BYTES)).sum()
     }
 
     /// The pages changed since the last call, in order.
@@ -166,8 +180,9 @@ impl<T: Homed, const PAGE: u32> Slab<T, PAGE> {
             self.with_room.remove(&number);
         }
         let home = values.iter().flatten().map(T::home).min().unwrap_or(u32::MAX);
+        let record_bytes = values.iter().flatten().map(T::record_bytes).sum();
         self.pages[number as usize] =
-            Page { values: Arc::new(values), vacant, home, changed: false };
+            Page { values: Arc::new(values), vacant, home, record_bytes, changed: false };
         Ok(used.into_iter().map(|at| number * PAGE + u32::from(at)).collect())
     }
 }

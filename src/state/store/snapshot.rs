@@ -10,8 +10,6 @@ use super::{
 
 /// A checkpoint is due once this much could leave RAM by it.
 const STALE_BYTES: usize = if cfg!(test) { 4 << 10 } else { 6 << 20 };
-/// About what a page of facts takes in the index.
-const PAGE_BYTES: usize = 12 << 10;
 
 #[derive(Clone, Copy)]
 pub enum RecordKind {
@@ -77,8 +75,8 @@ impl Store {
     /// About how much a checkpoint would write now, at most.
     pub fn checkpoint_bytes(&self) -> u64 {
         let pager = &self.sequences.pager;
-        let pages = self.facts.slab.changed_pages() + pager.slab.changed_pages();
-        (pages * PAGE_BYTES + pager.totals.stale_bytes / 4) as u64
+        let page_bytes = self.facts.slab.changed_bytes() + pager.slab.changed_bytes();
+        (page_bytes + pager.totals.stale_bytes / 4) as u64
     }
 
     /// [`Store::sweep`] must have finished.
@@ -128,4 +126,25 @@ impl Store {
     pub fn restored(&mut self) {
         self.sequences.restore_directories();
     }
+}
+
+#[test]
+fn a_checkpoint_of_long_members_is_no_larger_than_foretold() {
+    use crate::{
+        model::Name,
+        state::{
+            Effect,
+            fact::{Fact, Member},
+        },
+    };
+
+    let mut store = Store::new(None);
+    for number in 0..600_u32 {
+        let name = Name::new(number.to_le_bytes().repeat(250));
+        store.apply(Effect::Put(Fact::Member(Member { key: 1, name, score: 0.0 })), &[], 1);
+    }
+    let foretold = store.checkpoint_bytes() as usize;
+    let records = store.snapshot().into_records();
+    let written: usize = records.filter_map(|(_, record)| Some(record?.len())).sum();
+    assert!((written..written * 11 / 10).contains(&foretold), "{foretold} for {written}");
 }
