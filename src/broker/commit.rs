@@ -19,7 +19,7 @@ const QUIET_MS: u64 = 100;
 const MAX_SLEEP_MS: u64 = 1_000;
 /// How long timed work is put off when the disk has no room for it.
 const TIMER_RETRY_MS: u64 = 100;
-/// Beside a write that is larger or slower than this, waking a thread costs too little to matter.
+/// Beside a write that is larger or slower than this, threads and syncs cost too little to spare.
 const BRIEF_BYTES: usize = 64 << 10;
 const BRIEF_SYNC: Duration = Duration::from_millis(1);
 
@@ -32,16 +32,41 @@ pub(super) struct CommitState {
     asleep_until_ms: Option<u64>,
     /// The visits that have had to wait since the last frame was begun.
     waiting_visits: usize,
-    /// Whether the last frame was brief, and written for one visit.
+    last_begun: u64,
+    /// Whether the last frame was synced quickly, and for one visit.
     last_was_lone: bool,
     /// A frame is being written, by whichever thread.
     writing: bool,
+    /// A [`Gathering`] holds the next frame open.
+    gathering: bool,
     stopping: bool,
 }
 
-impl CommitState {
-    fn is_idle(&self) -> bool {
-        self.asleep_until_ms.is_some() && !self.writing
+/// Keeps the open frame from the commit thread until this is dropped.
+struct Gathering(Arc<Engine>);
+
+impl Gathering {
+    /// Lets this worker answer the visits of the frame `before`, and run the requests that have
+    /// arrived meanwhile, so that they share one sync. It never waits for any that have not.
+    async fn run(self, before: u64) {
+        let engine = &self.0;
+        engine.synced_through(before).await;
+        tokio::task::yield_now().await;
+        // A lone client is spared two thread switches, which take as long as a fast disk's sync.
+        let mut core = engine.core.lock();
+        let CommitState { last_was_lone, waiting_visits, writing, .. } = core.commit;
+        if last_was_lone && waiting_visits == 1 && !writing && core.may_gather() {
+            let _ = engine.guarded(|| engine.commit(&mut core));
+        }
+    }
+}
+
+impl Drop for Gathering {
+    fn drop(&mut self) {
+        let mut core = self.0.core.lock();
+        core.commit.gathering = false;
+        let has_work = core.tail.observed() > self.0.durable_through() || core.commit.stopping;
+        self.0.wake_commit_if_wanted(core, has_work);
     }
 }
 
@@ -59,20 +84,20 @@ impl Core {
         [self.timers_due_ms(), alarm_ms, mark_ms].into_iter().flatten().min().unwrap_or(u64::MAX)
     }
 
-    /// Counts a visit that must wait for a sync. Says whether it seems to have the broker to itself,
-    /// in which case it should call [`Engine::commit_here`] instead of waking the commit thread.
-    pub(super) fn waits_alone(&mut self) -> bool {
-        self.commit.waiting_visits += 1;
-        let CommitState { waiting_visits, last_was_lone, .. } = self.commit;
-        waiting_visits == 1
-            && last_was_lone
-            && self.tail.pending_bytes() < BRIEF_BYTES
-            && self.commit.is_idle()
+    /// While frames are small, it is the number of syncs that costs. Stopping may block the very
+    /// worker that is gathering, so it does not wait for that.
+    fn may_gather(&self) -> bool {
+        self.accepting && self.tail.pending_bytes() < BRIEF_BYTES
+    }
+
+    /// Whether the commit thread must leave the next frame alone.
+    fn commit_is_held(&self) -> bool {
+        self.commit.writing || (self.commit.gathering && self.may_gather())
     }
 
     /// Whether the commit thread must be woken after a visit. It is then taken to be awake.
     pub(super) fn commit_is_wanted(&mut self, has_unsynced: bool) -> bool {
-        let wanted = !self.commit.writing
+        let wanted = !self.commit_is_held()
             && self
                 .commit
                 .asleep_until_ms
@@ -144,6 +169,7 @@ impl Engine {
         let Some(frame) = self.begin_commit(core)? else { return Ok(false) };
         let (visits, began) = (std::mem::take(&mut core.commit.waiting_visits), Instant::now());
         core.commit.writing = true;
+        core.commit.last_begun = frame.id.index;
         MutexGuard::unlocked(core, || self.finish_commit(frame))?;
         core.commit.writing = false;
         core.commit.last_was_lone =
@@ -151,15 +177,17 @@ impl Engine {
         Ok(true)
     }
 
-    /// Commits on the caller's thread, unless the commit thread has been woken meanwhile. That
-    /// spares a lone client two thread switches, which take about as long as a fast disk's sync.
-    pub(super) fn commit_here(&self) {
-        let mut core = self.core.lock();
-        if core.commit.is_idle() {
-            let _ = self.guarded(|| self.commit(&mut core));
-            let has_work = core.tail.observed() > self.durable_through() || core.commit.stopping;
-            self.wake_commit_if_wanted(core, has_work);
+    /// Gets a sync for a visit that must wait. The first to a frame has its worker gather the rest.
+    pub(super) fn request_commit(self: &Arc<Self>, mut core: MutexGuard<Core>) {
+        core.commit.waiting_visits += 1;
+        let CommitState { waiting_visits, gathering, last_begun, .. } = core.commit;
+        if waiting_visits > 1 || gathering || !core.may_gather() {
+            return self.wake_commit_if_wanted(core, true);
         }
+        core.commit.gathering = true;
+        // A runtime that is shutting down drops a new task at once.
+        drop(core);
+        tokio::spawn(Gathering(self.clone()).run(last_begun));
     }
 
     pub(super) fn wake_commit_if_wanted(&self, mut core: MutexGuard<Core>, has_unsynced: bool) {
@@ -169,11 +197,11 @@ impl Engine {
         }
     }
 
-    /// The commit thread. It never waits for more work while it has some.
+    /// The commit thread. It never waits on a timer for more work.
     pub(super) fn run_commits(&self) {
         let mut core = self.core.lock();
         while self.fault().is_none() {
-            let until_ms = if core.commit.writing {
+            let until_ms = if core.commit_is_held() {
                 u64::MAX
             } else {
                 match self.commit(&mut core) {
@@ -241,5 +269,45 @@ impl Engine {
     /// Reads durable payloads with no pin.
     pub fn read_now(&self, locations: &[crate::model::Location]) -> Result<Vec<super::Payload>> {
         self.log.read(locations)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::runtime::{Builder, Runtime};
+
+    use crate::{
+        broker::{Broker, Config, Pending},
+        model::Result,
+    };
+
+    fn runtime() -> Runtime {
+        Builder::new_current_thread().build().unwrap()
+    }
+
+    /// Leaves a push in a frame that `worker` will gather, if it ever runs again.
+    fn gathered_push(worker: &Runtime) -> (tempfile::TempDir, Broker, Pending<Result<u64>>) {
+        let dir = tempfile::tempdir().unwrap();
+        let broker = Broker::open(dir.path(), |disk| disk, Config::default()).unwrap();
+        let push = broker.submit(&broker.own_rights, |visit| visit.push(b"k", None, &[&b"m"[..]]));
+        let pending = worker.block_on(push).unwrap();
+        assert!(broker.core.lock().commit.gathering);
+        (dir, broker, pending)
+    }
+
+    #[test]
+    fn a_frame_is_written_when_the_worker_gathering_it_ends() {
+        let worker = runtime();
+        let (_dir, broker, pending) = gathered_push(&worker);
+        drop(worker);
+        assert_eq!(runtime().block_on(broker.durable(pending)).unwrap().0.unwrap(), 1);
+    }
+
+    #[test]
+    fn stopping_does_not_wait_for_the_worker_gathering_a_frame() {
+        let worker = runtime();
+        let (_dir, broker, pending) = gathered_push(&worker);
+        broker.stop().unwrap();
+        assert!(broker.release(pending).is_ok());
     }
 }

@@ -218,14 +218,18 @@ impl Engine {
     }
 
     /// Waits until the outcome may leave the process.
-    pub async fn durable<T>(&self, mut pending: Pending<T>) -> Result<(T, Payloads)> {
+    pub async fn durable<T>(&self, pending: Pending<T>) -> Result<(T, Payloads)> {
+        self.synced_through(pending.frame).await;
+        self.release(pending).map_err(|_| outcome_unknown())
+    }
+
+    /// Completes once `frame` is durable, or never will be.
+    pub(super) async fn synced_through(&self, frame: u64) {
         loop {
-            let synced = self.synced[pending.frame as usize % 2].notified();
-            pending = match self.release(pending) {
-                Ok(outcome) => return Ok(outcome),
-                Err(_) if self.fault().is_some() => return Err(outcome_unknown()),
-                Err(pending) => pending,
-            };
+            let synced = self.synced[frame as usize % 2].notified();
+            if frame <= self.durable_through() || self.fault().is_some() {
+                return;
+            }
             synced.await;
         }
     }

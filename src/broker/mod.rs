@@ -107,16 +107,9 @@ impl Broker {
             let relief = self.relief.notified();
             if let Some(mut core) = self.enter_unless_congested()? {
                 let pending = self.visit_core(&mut core, rights, visit)?;
-                let must_wait = pending.frame > self.durable_through();
-                if must_wait && core.waits_alone() {
-                    let engine = self.engine.clone();
-                    tokio::spawn(async move {
-                        // Any other request that has arrived goes first, and wakes the thread.
-                        tokio::task::yield_now().await;
-                        engine.commit_here();
-                    });
-                } else {
-                    self.wake_commit_if_wanted(core, must_wait);
+                match pending.frame > self.durable_through() {
+                    true => self.engine.request_commit(core),
+                    false => self.wake_commit_if_wanted(core, false),
                 }
                 return Ok(pending);
             }
