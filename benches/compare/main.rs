@@ -45,7 +45,7 @@ struct Options {
     /// One round, with a short sustained run
     #[arg(long, conflicts_with_all = ["rounds", "sustain"])]
     quick: bool,
-    /// Report the median of this many runs. The sustained and wide/ experiments run once
+    /// Report the median of this many runs. The sustained run and the sweeps run once
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The length of a run

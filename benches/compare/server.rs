@@ -1,7 +1,9 @@
 //! Starting, watching and killing the servers under test.
 
 use std::{
-    env, fmt, fs,
+    env,
+    ffi::OsStr,
+    fmt, fs,
     net::TcpListener,
     path::{Path, PathBuf},
     process::Stdio,
@@ -166,13 +168,30 @@ impl Server {
         Resp::connect(&self.address).await
     }
 
-    /// Runs `stowq backup` into a directory on the same disk.
-    pub async fn back_up(&self) -> Result<()> {
+    /// Runs a command of `stowq` against it.
+    pub async fn cli(
+        &self,
+        args: impl IntoIterator<Item = impl AsRef<OsStr>>,
+        stdin: Stdio,
+        stdout: Stdio,
+    ) -> Result<()> {
         let mut command = Command::new(env!("CARGO_BIN_EXE_stowq"));
-        command.args(["backup", "--server", &self.address]).arg(self.dir.path().join("backup"));
-        let output = command.kill_on_drop(true).output().await?;
+        command.args(args).env("STOWQ_SERVER", &self.address).kill_on_drop(true);
+        let process = command.stdin(stdin).stdout(stdout).stderr(Stdio::piped()).spawn()?;
+        let output = process.wait_with_output().await?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
         Ok(())
+    }
+
+    /// Runs `stowq backup` into a directory on the same disk.
+    pub async fn back_up(&self) -> Result<()> {
+        let args = ["backup".into(), self.scratch().join("backup")];
+        self.cli(args, Stdio::null(), Stdio::null()).await
+    }
+
+    /// A directory that goes when it does.
+    pub fn scratch(&self) -> &Path {
+        self.dir.path()
     }
 
     /// stowq's data directory.

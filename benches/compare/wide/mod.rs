@@ -4,6 +4,7 @@
 
 mod calls;
 mod commands;
+mod lines;
 
 use std::{cell::RefCell, rc::Rc, time::Instant};
 
@@ -50,6 +51,7 @@ pub async fn run(bench: &Bench) {
             bench.rounds(1, &name, &[Redis, Valkey, Resp, Grpc], run).await;
         }
     }
+    lines::run(bench).await;
 }
 
 /// A histogram for each step, in the order that the steps first ran.
