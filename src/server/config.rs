@@ -1,6 +1,6 @@
 //! What an operator can set. The same struct is the arguments of `stowq serve`.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, num::NonZeroU8, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 
@@ -25,6 +25,9 @@ pub struct Config {
     /// The address for the console, metrics and probes [default: none]
     #[arg(long, env = "STOWQ_HTTP_LISTEN", value_name = "ADDR")]
     pub http_listen: Option<SocketAddr>,
+    /// The threads that serve connections [default: one for each core but one, up to 16]
+    #[arg(long, env = "STOWQ_WORKERS", value_name = "N")]
+    pub workers: Option<NonZeroU8>,
 
     /// Require a token from this file, whose lines are like `TOKEN produce:orders read,consume:jobs.*`
     #[arg(long, env = "STOWQ_TOKENS", value_name = "FILE", help_heading = "Access")]
@@ -126,6 +129,7 @@ impl Config {
             listen: ([127, 0, 0, 1], 0).into(),
             redis_listen: None,
             http_listen: None,
+            workers: None,
             tokens: None,
             tls_cert: None,
             tls_key: None,

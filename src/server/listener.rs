@@ -131,19 +131,9 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(gate: Arc<Gate>, max: usize, auth_timeout: Duration) -> Result<Arc<Self>> {
+    pub fn new(gate: Arc<Gate>, workers: Workers, max: usize, auth_timeout: Duration) -> Arc<Self> {
         let (tls, open, tasks, closing, closed) = Default::default();
-        Ok(Arc::new(Self {
-            gate,
-            tls,
-            max,
-            auth_timeout,
-            open,
-            tasks,
-            closing,
-            closed,
-            workers: Workers::start()?,
-        }))
+        Arc::new(Self { gate, tls, max, auth_timeout, open, tasks, closing, closed, workers })
     }
 
     /// Runs `serve` for each connection, once it has shaken hands. It is dropped if the client is

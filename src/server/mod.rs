@@ -12,6 +12,7 @@ pub use self::{config::Config, cork::Cork};
 use self::{
     credentials::Credentials,
     listener::{Connections, Listener, Protocol},
+    workers::Workers,
 };
 use crate::{
     broker::{Broker, WrapDisk, blocking, gate::Gate},
@@ -78,7 +79,8 @@ impl Server {
         let http_address = http.as_ref().map(|listener| listener.address);
 
         let (max, auth_timeout) = config.connections();
-        let connections = Connections::new(Arc::new(Gate::new(config.gate())), max, auth_timeout)?;
+        let (gate, workers) = (Arc::new(Gate::new(config.gate())), Workers::start(config.workers)?);
+        let connections = Connections::new(gate, workers, max, auth_timeout);
         let door = Door(connections.clone());
         load_credentials(&config, &connections)?;
 

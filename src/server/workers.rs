@@ -5,6 +5,7 @@
 
 use std::{
     io,
+    num::NonZeroU8,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread::{self, JoinHandle},
 };
@@ -26,11 +27,12 @@ pub struct Workers {
 }
 
 impl Workers {
-    /// Starts one for each core.
-    pub fn start() -> io::Result<Self> {
+    /// Starts `count`, or one for each core but one, which is left to the commit thread.
+    pub fn start(count: Option<NonZeroU8>) -> io::Result<Self> {
+        let fitting = (thread::available_parallelism()?.get() - 1).clamp(1, MAX_WORKERS);
         let (runtimes, threads, turn, stopping) = Default::default();
         let mut workers = Self { runtimes, threads, turn, stopping };
-        for _ in 0..thread::available_parallelism()?.get().min(MAX_WORKERS) {
+        for _ in 0..count.map_or(fitting, |count| count.get().into()) {
             let runtime = Builder::new_current_thread().enable_all().build()?;
             workers.runtimes.push(runtime.handle().clone());
             let stopped = workers.stopping.clone().cancelled_owned();

@@ -70,6 +70,8 @@ impl Broker {
         self.kill();
         let mut command = stowq();
         command.arg("serve").arg("--data-dir").arg(&self.data_dir).args(&self.args);
+        // Connections then race each other on a machine of any size.
+        command.env("STOWQ_WORKERS", "3");
         // A loopback address of its own keeps others from taking its ports while it is down.
         let host = self.listeners.first().map_or_else(
             || [127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255)].into(),
