@@ -188,7 +188,7 @@ impl Reclaim {
             stragglers.iter().filter_map(|straggler| straggler.payload).collect();
         let payloads = engine.log.read(&locations);
         let mut core = engine.core.lock();
-        let before = core.tail.written_bytes + core.tail.frame().len() as u64;
+        let before = core.tail.accepted_bytes();
         let restated = engine.visit_core(&mut core, &engine.own_rights, |visit| {
             visit.restate(&stragglers, &payloads?)
         })?;

@@ -2,7 +2,7 @@
 
 use super::{Rig, SimClock, SimDisk};
 use crate::{
-    broker::{Config, SpaceConfig},
+    broker::{Config, Next, SpaceConfig},
     model::{Budget, Name, Reason, Result, Retention, Source},
     state::{After, Due, Kind, NewId, Receiver, Schedule},
 };
@@ -178,6 +178,29 @@ fn a_budget_below_the_size_of_the_present_segment_is_met_unaided() {
     assert!(queue.rig.disk.used_bytes() <= DISK_BYTES);
     queue.produce(1).unwrap();
     assert_eq!(queue.drain(), 2);
+}
+
+/// Tiny facts are restated in frames that are mostly padding, so no lap makes this log smaller.
+#[test]
+fn reclaim_does_not_take_its_own_frames_for_a_reason_to_go_on() {
+    let space = SpaceConfig { segment_bytes: Some(16 << 10), max_bytes: None };
+    let mut rig = Rig::with(Config { space, ..Rig::config() });
+    let body = &b"x"[..];
+    let timer = || Schedule { id: None, due: Due::AtMs(0), message: Some(&body) };
+    let timers = Vec::from_iter(std::iter::repeat_with(timer).take(2_400));
+    rig.run(|txn| txn.schedule(b"timers", &timers, false)).unwrap();
+    for _ in 0..100 {
+        rig.run(|txn| txn.push(b"jobs", None, &[BODY])).unwrap();
+    }
+    for _ in 0..5_000 {
+        match rig.upkeep_step().unwrap() {
+            Next::Again => {}
+            Next::AwaitFrame(_) => rig.commit().unwrap(),
+            Next::SleepMs(ms) => rig.advance_ms(ms),
+            Next::Rest => return assert!(rig.segments()[0] > 1, "it never began"),
+        }
+    }
+    panic!("reclaim goes round for ever");
 }
 
 /// With segments of 32 MiB, 16 of them are 512 MiB.

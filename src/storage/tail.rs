@@ -112,6 +112,11 @@ impl Tail {
         self.unsynced_bytes + self.open.len()
     }
 
+    /// `written_bytes` with the open frame. While that is empty, even its header is owed to nobody.
+    pub fn accepted_bytes(&self) -> u64 {
+        self.written_bytes + if self.open.is_empty() { 0 } else { self.open.len() as u64 }
+    }
+
     /// How much the open frame can take before its file must grow.
     pub fn room_bytes(&self) -> usize {
         u64::from(self.segment.size).saturating_sub(self.end_offset()) as usize
