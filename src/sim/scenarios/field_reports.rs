@@ -249,10 +249,10 @@ fn messages_due_at_one_instant_come_in_the_order_they_were_scheduled() {
     });
 }
 
-/// sidekiq issue 843. `STOWQ_TEST_FULL=1` makes it the report's million.
+/// sidekiq issue 843. `tests/it/grpc/field_reports.rs` has the report's million.
 #[test]
 fn a_crash_amid_a_flood_of_overdue_messages_leaves_each_in_one_state() {
-    let total = if std::env::var_os("STOWQ_TEST_FULL").is_some() { 1_000_000 } else { 4_000 };
+    let total = 4_000;
     let mut s = Scene::new(Kind::SortedSet, Rig::new(), false);
     let (batch, mut acked) = (total / 20, HashSet::new());
     for _ in 0..20 {

@@ -1,15 +1,20 @@
 //! Faults that users of other queues have reported, where the connection matters. The others are in
 //! `src/sim/scenarios/field_reports.rs`.
 
-use std::{collections::HashSet, time::Duration};
+use std::{cell::RefCell, collections::HashSet, time::Duration};
 
-use futures_util::{future::join_all, stream};
-use stowq::proto::{PublishRequest, ReceiveRequest, SubscribeRequest};
-use tokio::time::timeout;
+use futures_util::{
+    future::{join, join_all},
+    stream,
+};
+use stowq::proto::{
+    AckRequest, PublishRequest, ReceiveRequest, ScheduleItem, ScheduleRequest, SubscribeRequest,
+};
+use tokio::time::{sleep, timeout};
 use tonic::{Code, Request};
 
 use super::*;
-use crate::harness::{failure, message, millis, source};
+use crate::harness::{failure, message, millis, source, text};
 
 /// go-redis issue 697.
 #[tokio::test]
@@ -54,6 +59,72 @@ async fn receives_whose_deadlines_keep_expiring_lose_nothing() {
         let done = acked.len();
         assert!(done == 10_000 && expired > 10, "{done} acked, {expired} calls given up");
     }
+}
+
+/// sidekiq issue 843.
+#[tokio::test]
+#[ignore = "takes a minute; .ci/run runs it"]
+async fn kills_amid_a_million_overdue_messages_leave_each_in_one_state() {
+    const TOTAL: usize = 1_000_000;
+    let (mut broker, client) = start();
+    for first in (0..TOTAL).step_by(10_000) {
+        let items = (first..first + 10_000)
+            .map(|n| ScheduleItem { message: Some(message(n.to_string())), ..Default::default() });
+        let request = ScheduleRequest {
+            key: Kind::Delay.key(),
+            items: items.collect(),
+            ..Default::default()
+        };
+        client.delay().schedule(request).await.unwrap();
+    }
+    let seen = RefCell::new(HashSet::new());
+    let receive = ReceiveRequest {
+        source: source(&Kind::Delay.key(), ""),
+        consumer: "w".into(),
+        max: 1_000,
+        lease: millis(600_000),
+        ..Default::default()
+    };
+    // Works until the broker or the messages are gone, and returns the ack that got no answer.
+    let work = async |client: Client| loop {
+        let reply = client.delivery().receive(receive.clone()).await.ok()?.into_inner();
+        let mut ack = AckRequest::default();
+        for delivery in reply.deliveries {
+            assert!(seen.borrow_mut().insert(text(&delivery.message.unwrap())), "it came twice");
+            ack.receipts.push(delivery.receipt);
+        }
+        if ack.receipts.is_empty() {
+            return None;
+        }
+        if client.delivery().ack(ack.clone()).await.is_err() {
+            return Some(ack);
+        }
+    };
+    for quarter in 1..=3 {
+        let workers = join_all((0..4).map(|_| work(broker.client())));
+        let kill = async {
+            while seen.borrow().len() < quarter * TOTAL / 4 {
+                sleep(Duration::from_millis(1)).await;
+            }
+            broker.kill();
+        };
+        let (unanswered, ()) =
+            timeout(Duration::from_secs(240), join(workers, kill)).await.expect("they stopped");
+        broker.restart();
+        let client = broker.client();
+        for ack in unanswered.into_iter().flatten() {
+            client.delivery().ack(ack).await.unwrap();
+        }
+        // What is still leased was in replies that the kill cut off.
+        let leaver = json!({"source": Kind::Delay.source(), "consumer": "w"});
+        client.ok("Delivery/DeleteConsumer", leaver).await;
+        let unseen = (TOTAL - seen.borrow().len()) as u64;
+        assert_eq!(Kind::Delay.counts(&client).await, [unseen, 0, 0, 0]);
+    }
+    work(broker.client()).await;
+    let seen = seen.take();
+    assert!(seen.len() == TOTAL && (0..TOTAL).all(|n| seen.contains(&n.to_string())));
+    assert_eq!(Kind::Delay.counts(&broker.client()).await, [0; 4]);
 }
 
 /// jedis-mock issue 771. The scenario of that name checks the order.
