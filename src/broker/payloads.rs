@@ -40,7 +40,7 @@ impl Payloads {
     }
 
     /// The kernel's page cache is the cache of the recent log: what it holds is read on the spot,
-    /// and only what must come from the device goes to another thread.
+    /// and only what is scattered or must come from the device goes to another thread.
     pub async fn read(&self, locations: Vec<Location>) -> Result<Vec<Payload>> {
         if let Some(tab) = &self.tab {
             tab.reserve(locations.iter().map(|at| at.len as usize).sum()).await;

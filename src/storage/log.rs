@@ -25,6 +25,8 @@ use crate::model::{Error, Location, Message, Reason, Result};
 
 /// Payloads this close together are fetched by one read.
 const MAX_GAP_BYTES: u32 = 512;
+/// More reads than this, even from the cache, take longer than handing them to another thread.
+const MAX_QUICK_READS: usize = 48;
 /// A sync into blocks never written before must also write the file's own metadata, which
 /// dominates a small frame's cost. So a small frame writes zeros ahead, for those that follow.
 const SMALL_FRAME_BYTES: usize = 256 << 10;
@@ -249,8 +251,11 @@ impl Log {
         self.read_with(locations, |file, buffer, offset| file.read_at(buffer, offset))
     }
 
-    /// Like `read`, but gives up rather than wait for the device.
+    /// Like `read`, but gives up rather than wait for the device or make many reads.
     pub fn read_cached(&self, locations: &[Location]) -> Option<Vec<Payload>> {
+        if runs(locations).nth(MAX_QUICK_READS).is_some() {
+            return None;
+        }
         let read = |file: &dyn File, buffer: &mut [u8], offset| match file
             .read_cached_at(buffer, offset)
         {
