@@ -28,6 +28,8 @@ struct Sequence {
 pub struct Sequences {
     pub(super) pager: Pager,
     directories: HashMap<SequenceId, Sequence>,
+    /// Which block of its sequence `get` last used. A batch asks for neighbours, so it is tried first.
+    recent_block: usize,
 }
 
 /// Which of `entries` are in `span`.
@@ -149,7 +151,7 @@ fn put_entry(entries: &mut Entries, summary: &mut Summary, entry: Entry) {
 /// Changes, for `Store` alone.
 impl Sequences {
     pub(super) fn new(index: Option<Arc<Index>>) -> Self {
-        Self { pager: Pager::new(index), directories: HashMap::default() }
+        Self { pager: Pager::new(index), directories: HashMap::default(), recent_block: 0 }
     }
 
     /// Adds entries, replacing any at the same positions.
@@ -231,10 +233,12 @@ impl Sequences {
 
     pub fn get(&mut self, id: SequenceId, position: Position) -> Option<&Entry> {
         let sequence = self.directories.get(&id)?;
-        let slot = *sequence
-            .blocks
-            .get(sequence.partition_point(&self.pager, |block| block.last < position))?;
-        let entries = self.pager.entries(slot);
+        let recent = sequence.blocks.get(self.recent_block).map(|slot| self.pager.summary(*slot));
+        if !recent.is_some_and(|block| (block.first..=block.last).contains(&position)) {
+            self.recent_block =
+                sequence.partition_point(&self.pager, |block| block.last < position);
+        }
+        let entries = self.pager.entries(*sequence.blocks.get(self.recent_block)?);
         entries.get(entries.binary_search_by_key(&position, |entry| entry.position).ok()?)
     }
 
