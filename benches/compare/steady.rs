@@ -37,6 +37,10 @@ pub async fn run(bench: &Bench) {
     if bench.wants("steady/latency") {
         latency(bench, "steady/latency").await;
     }
+    // Before the stalls: deleting their gigabytes can slow the disk's syncs for seconds afterwards.
+    bench
+        .compare("steady/lateness", &[Grpc], async |it| lateness(it, entries / 10, duration).await)
+        .await;
     let reclaim = async |it: &mut Server| stall_in_reclaim(it, bench.options.sustain).await;
     bench.compare("steady/stall-reclaim", &[Grpc], reclaim).await;
     bench
@@ -44,9 +48,6 @@ pub async fn run(bench: &Bench) {
         .await;
     bench
         .compare("steady/stall-backup", &[Grpc], async |it| stall_in_backup(it, entries).await)
-        .await;
-    bench
-        .compare("steady/lateness", &[Grpc], async |it| lateness(it, entries / 10, duration).await)
         .await;
     bench.compare("steady/retries", &[Grpc], async |it| retries(it, entries / 10).await).await;
     bench
