@@ -79,10 +79,16 @@ mod tests {
             ("*a*b", "xaxab", "xaxba"),
             ("a**", "a", ""),
             ("[ab", "b", "["),
+            ("", "", "a"),
         ] {
             assert!(Glob(pattern.as_bytes()).matches(yes.as_bytes()), "{pattern} {yes}");
             assert!(!Glob(pattern.as_bytes()).matches(no.as_bytes()), "{pattern} {no}");
         }
+    }
+
+    #[test]
+    fn stars_match_an_empty_name() {
+        assert!(Glob(b"*").matches(b"") && Glob(b"**").matches(b""));
     }
 
     /// A matcher that retried every star would not finish.

@@ -231,6 +231,9 @@ class Generator:
                 words[at : at + 1] = [junk]
             else:
                 words[at : at + dropped] = self.random.choices(JUNK, k=added)
+            # A listed difference: in Redis the pattern `*` misses the channel with no name.
+            if words[:2] == ["PUBLISH", ""]:
+                words[1] = "x"
         return words
 
     def _step(self) -> list[list[str]]:
