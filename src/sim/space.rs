@@ -1,6 +1,6 @@
 //! Reclaim's bounds, and life on a full disk.
 
-use super::{Rig, SimClock, SimDisk};
+use super::{Rig, SimClock, SimDisk, scenarios::schedule};
 use crate::{
     broker::{Config, Next, SpaceConfig},
     model::{Budget, Name, Reason, Result, Retention, Source},
@@ -185,10 +185,7 @@ fn a_budget_below_the_size_of_the_present_segment_is_met_unaided() {
 fn reclaim_does_not_take_its_own_frames_for_a_reason_to_go_on() {
     let space = SpaceConfig { segment_bytes: Some(16 << 10), max_bytes: None };
     let mut rig = Rig::with(Config { space, ..Rig::config() });
-    let body = &b"x"[..];
-    let timer = || Schedule { id: None, due: Due::AtMs(0), message: Some(&body) };
-    let timers = Vec::from_iter(std::iter::repeat_with(timer).take(2_400));
-    rig.run(|txn| txn.schedule(b"timers", &timers, false)).unwrap();
+    rig.run(|txn| schedule(txn, b"timers", &[&b"x"[..]; 2_400], Due::AtMs(0))).unwrap();
     for _ in 0..100 {
         rig.run(|txn| txn.push(b"jobs", None, &[BODY])).unwrap();
     }

@@ -103,7 +103,12 @@ fn produce(txn: &mut Txn, kind: Kind, key: &[u8], bodies: &str) -> Result<()> {
     }
 }
 
-fn schedule(txn: &mut Txn, key: &[u8], bodies: &[&[u8]], due: Due) -> Result<Vec<String>> {
+pub(super) fn schedule(
+    txn: &mut Txn,
+    key: &[u8],
+    bodies: &[&[u8]],
+    due: Due,
+) -> Result<Vec<String>> {
     let items = bodies.iter().map(|body| Schedule { id: None, due, message: Some(body) });
     txn.schedule(key, &items.collect::<Vec<_>>(), false)
 }
