@@ -25,7 +25,7 @@ use crate::model::{Error, Location, Message, Reason, Result};
 
 /// Payloads this close together are fetched by one read.
 const MAX_GAP_BYTES: u32 = 512;
-/// More reads than this, even from the cache, take longer than handing them to another thread.
+/// More reads than this, even from the cache, keep a worker from its other connections.
 const MAX_QUICK_READS: usize = 48;
 /// A sync into blocks never written before must also write the file's own metadata, which
 /// dominates a small frame's cost. So a small frame writes zeros ahead, for those that follow.
